@@ -1,0 +1,1 @@
+"""What happens to the work that the GPU cannot take: placement, plans and their execution."""
