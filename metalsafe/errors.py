@@ -1,0 +1,36 @@
+"""What the user is told when work leaves the GPU."""
+
+from typing import Any
+
+
+class _Fallback(Exception):
+    _VERB = ""
+
+    def __init__(self, operation: str, filename: str, lineno: int, reason: str) -> None:
+        super().__init__(operation, filename, lineno, reason)
+        self.operation, self.filename, self.lineno, self.reason = operation, filename, lineno, reason
+
+    def __str__(self) -> str:
+        return f"{self.operation} at {self.filename}:{self.lineno} {self._VERB}: {self.reason}"
+
+
+class FallbackWarning(_Fallback, UserWarning):
+    """An operation runs on the CPU. The fields are `operation`, `filename`, `lineno` and `reason`."""
+
+    _VERB = "runs on the CPU"
+
+
+class FallbackError(_Fallback, RuntimeError):
+    """An operation needs the CPU, and METALSAFE_FALLBACK=error forbids that. It has the warning's fields."""
+
+    _VERB = "needs the CPU, which fallback=error forbids"
+
+
+class RuleError(ValueError):
+    """A rule is at fault: it failed, gave results of other types than the operation's, or never ends."""
+
+    def __init__(self, rule: str, problem: Any) -> None:
+        super().__init__(rule, problem)
+
+    def __str__(self) -> str:
+        return f"the rule {self.args[0]} {self.args[1]}"

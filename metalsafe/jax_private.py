@@ -1,0 +1,413 @@
+"""Every private JAX name that metalsafe uses, and every difference between JAX releases.
+
+Importing this never fails for a name that has moved: `MISSING` lists those, and the hook then stays out.
+"""
+
+import contextlib
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+MISSING: list[str] = []
+REQUIRED: list[tuple[str, ...]] = []
+
+
+def _find(*spellings: str, optional: bool = False) -> Any:
+    """The first of these names that exists, each as "module:attribute" below jax._src."""
+    if not optional:
+        REQUIRED.append(spellings)
+    for spelling in spellings:
+        module, _, path = spelling.partition(":")
+        with contextlib.suppress(ImportError, AttributeError):
+            return functools.reduce(getattr, path.split(), importlib.import_module(f"jax._src.{module}"))
+    if not optional:
+        MISSING.append("jax._src." + spellings[0].replace(":", ".").replace(" ", "."))
+    return None
+
+
+Literal = _find("core:Literal")
+ShapedArray = _find("core:ShapedArray")
+abstract_token = _find("core:abstract_token")
+ArrayImpl = _find("array:ArrayImpl")
+UNSPECIFIED = _find("sharding_impls:UNSPECIFIED")
+shaped_abstractify = _find("core:shaped_abstractify", "api_util:shaped_abstractify")
+eval_jaxpr = _find("core:eval_jaxpr")
+backends_are_initialized = _find("xla_bridge:backends_are_initialized")
+default_device = _find("interpreters.pxla:_get_default_device", "interpreters.pxla:get_default_device")
+_Var = _find("core:Var")
+_Jaxpr = _find("core:Jaxpr")
+_ClosedJaxpr = _find("core:ClosedJaxpr", optional=True) or _Jaxpr
+_new_equation = _find("core:new_jaxpr_eqn")
+_new_source_info = _find("source_info_util:new_source_info")
+_InputEffect = _find("effects:JaxprInputEffect")
+_NamedAxisEffect = _find("core:NamedAxisEffect")
+_lowerings = _find("interpreters.mlir:_lowerings")
+_platform_lowerings = _find("interpreters.mlir:_platform_specific_lowerings")
+_LoweringParameters = _find("interpreters.mlir:LoweringParameters")
+_resolve_and_lower = _find("pjit:_resolve_and_lower")
+_device_put_impl = _find("dispatch:_device_put_impl")
+_batched_device_put = _find("lib:xla_client batched_device_put")
+_KeyArray = _find("prng:PRNGKeyArray", "random.prng:PRNGKeyArray")
+_enable_x64 = _find("config:enable_x64")
+_eager_folding = _find("config:eager_constant_folding", optional=True)
+_debug_info = _find("api_util:debug_info", optional=True)
+_MetaTy = _find("pjit:MetaTy", optional=True)
+_lower_pmap = _find("interpreters.pxla:lower_parallel_callable", optional=True)  # pmap is a jit on later JAX
+_compiler = _find("compiler:")
+_make_ir_context = _find("interpreters.mlir:make_ir_context")
+_ir = _find("lib.mlir.ir:")
+_KEY_OPERATIONS = {
+    name: _find(f"prng:{name}_impl_base", f"random.prng:{name}_impl_base")
+    for name in ("random_seed", "random_split", "random_fold_in", "random_bits")
+}
+_find("compiler:compile_or_get_cached")
+_find("compiler:get_compile_options")
+
+
+def parameters(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+# Jaxprs
+
+
+@functools.lru_cache(maxsize=4096)
+def array_type(shape: tuple[int, ...], dtype: Any) -> Any:
+    return ShapedArray(shape, dtype)
+
+
+@functools.cache
+def _variable_maker() -> Callable[[Any], Any]:
+    return functools.partial(_Var, "") if "suffix" in parameters(_Var) else _Var
+
+
+def variable(aval: Any) -> Any:
+    return _variable_maker()(aval)
+
+
+@functools.cache
+def _equation_context(partitionable: bool) -> Any:
+    with jax.threefry_partitionable(partitionable):
+        return _new_equation([], [], None, {}, frozenset()).ctx
+
+
+def equation(
+    primitive: Any,
+    inputs: list[Any],
+    outputs: list[Any],
+    params: dict[str, Any],
+    effects: frozenset[Any] = frozenset(),
+    source: Any = None,
+    partitionable: bool = False,
+) -> Any:
+    context = _equation_context(partitionable)
+    return _new_equation(inputs, outputs, primitive, params, effects, source or _new_source_info(), context)
+
+
+def closed_jaxpr(
+    inputs: list[Any], equations: list[Any], outputs: list[Any], constants: dict[Any, Any], names_from: Any = None
+) -> Any:
+    """`constants` maps variables to arrays. `names_from` is a jaxpr whose argument and result names to keep."""
+    effects = frozenset(effect for eqn in equations for effect in eqn.effects)
+    names = names_from.jaxpr.debug_info if names_from is not None else _no_names()
+    if hasattr(_Jaxpr, "with_consts"):
+        return _Jaxpr(list(constants), inputs, outputs, equations, effects, names, consts=list(constants.values()))
+    return _ClosedJaxpr(_Jaxpr(list(constants), inputs, outputs, equations, effects, names), list(constants.values()))
+
+
+@functools.cache
+def _no_names() -> Any:
+    """Later JAX insists on debug information, which earlier JAX lets be None."""
+    if _debug_info is None or parameters(_debug_info)[1:2] != ["fun"]:
+        return None
+    return _debug_info("metalsafe", lambda: None, (), {})._replace(arg_names=None, result_paths=None)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """An open jaxpr and the values of its constants, from a closed or an open one."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def inner_jaxprs(eqn: Any) -> Iterator[Any]:
+    for value in eqn.params.values():
+        for item in value if isinstance(value, tuple | list) else (value,):
+            if isinstance(item, _Jaxpr | _ClosedJaxpr):
+                yield item
+
+
+def scan_layout(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in params:
+        constants, carries, _ = params["ft_in"].unpack()
+        return len(constants), len(carries)
+    return params["num_consts"], params["num_carry"]
+
+
+def platform_branch(params: dict[str, Any], platforms: Sequence[str]) -> int:
+    """The branch of a platform_dependent for the first of these platforms that has one."""
+    branches = [*params["platforms"], *([None] if params.get("has_default") else [])]
+    return next(i for platform in platforms for i, names in enumerate(branches) if names is None or platform in names)
+
+
+def side_effects(eqn: Any) -> frozenset[Any]:
+    return frozenset(effect for effect in eqn.effects if not isinstance(effect, _NamedAxisEffect))
+
+
+def mutates_inputs(jaxpr: Any) -> bool:
+    return any(isinstance(effect, _InputEffect) for effect in jaxpr.effects)
+
+
+@contextlib.contextmanager
+def plain_tracing(*, x64: bool, partitionable: bool) -> Iterator[None]:
+    """Traces our own functions the same way whatever options the user has set."""
+    with (
+        _enable_x64(x64),
+        jax.disable_jit(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.threefry_partitionable(partitionable),
+        _eager_folding(False) if _eager_folding else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def x64(enabled: bool) -> Any:
+    return _enable_x64(enabled)
+
+
+# Primitives
+
+
+@functools.cache
+def primitive(name: str) -> Any:
+    return next(known for known in list(_lowerings) if known.name == name)
+
+
+def has_lowering(primitive: Any, platform: str) -> bool:
+    return primitive in _lowerings or has_own_lowering(primitive, platform)
+
+
+def has_own_lowering(primitive: Any, platform: str) -> bool:
+    return primitive in _platform_lowerings.get(platform, ())
+
+
+def generic_lowering(primitive: Any) -> Callable[..., Any] | None:
+    """The array function that JAX traces to lower this primitive, if that is how it does so."""
+    rule = _lowerings.get(primitive)
+    rule = getattr(rule, "rule", rule)
+    if not (inspect.isfunction(rule) and rule.__code__.co_name == "f_lowered"):
+        return None
+    return inspect.getclosurevars(rule).nonlocals.get("fun")
+
+
+# PRNG keys
+
+
+def is_key(dtype: Any) -> bool:
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def key_impl(dtype: Any) -> Any:
+    return dtype._impl
+
+
+def key_data(keys: Any) -> Any:
+    return keys._base_array
+
+
+def wrap_keys(data: Any, dtype: Any) -> Any:
+    return _KeyArray(dtype._impl, data)
+
+
+def key_operation(name: str, key_aval: Any, params: dict[str, Any]) -> Callable[..., Any] | None:
+    """What a random_* primitive computes from the keys' uint32 data."""
+    if name not in _KEY_OPERATIONS:
+        return None
+    function, impl = _KEY_OPERATIONS[name], key_aval.dtype._impl
+    options = {key: params[key] for key in parameters(function) if key in params and key != "impl"}
+    if name == "random_seed":
+        return lambda seeds: function(seeds, impl=impl)
+    if name == "random_fold_in":
+        return lambda data, messages: function(impl, data, messages, key_aval.shape)
+    return lambda data: function(impl, data, key_aval.ndim, **options)
+
+
+# Arrays
+
+
+@functools.cache
+def sharding_of(device: Any) -> Any:
+    return jax.sharding.SingleDeviceSharding(device)
+
+
+def put(host: Any, device: Any) -> Any:
+    """A NumPy array as an uncommitted array on the device, without the cost of jax.device_put."""
+    return _batched_device_put(array_type(host.shape, host.dtype), sharding_of(device), [host], [device], False)
+
+
+def relabel(array: Any, aval: Any, sharding: Any, committed: bool) -> Any:
+    """The same buffer with another weak type, sharding or commitment. A copy within the GPU would fail."""
+    return ArrayImpl(aval, sharding, [array], committed=committed, _skip_checks=True)
+
+
+def placement_of(argument: Any) -> tuple[Any, bool]:
+    """The sharding of an argument of the lowering hook, or None, and whether it is committed there."""
+    sharding = getattr(argument, "sharding", None)
+    if sharding is None:
+        return None, False
+    return sharding, argument.committed if type(argument) is _MetaTy else getattr(argument, "_committed", True)
+
+
+def devices_of(holder: Any) -> tuple[Any, ...]:
+    """The devices of a sharding, a mesh or a resource environment. Abstract and unspecified ones have none."""
+    holder = getattr(holder, "physical_mesh", holder)
+    if isinstance(holder, jax.sharding.Mesh):
+        return () if holder.empty else tuple(holder.devices.flat)
+    if isinstance(holder, jax.sharding.NamedSharding):
+        return devices_of(holder.mesh)
+    return tuple(holder._device_assignment) if isinstance(holder, jax.sharding.Sharding) else ()
+
+
+def context_mesh(options: dict[str, Any]) -> Any:
+    return options.get("ctx_mesh") or options.get("resource_env")
+
+
+# Lowering and running
+
+
+def lower_with(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any:
+    """JAX's own lowering, past the hook."""
+    return _resolve_and_lower(arguments, jaxpr=jaxpr, **options)
+
+
+@functools.cache
+def _jit_options() -> dict[str, Any]:
+    with plain_tracing(x64=False, partitionable=False):
+        (call,) = jax.make_jaxpr(jax.jit(lambda x: -x))(np.float32(0)).eqns
+    extra = {"lowering_parameters": _LoweringParameters(), "pgle_profiler": None, "lowering_platforms": None}
+    return {key: value for key, value in call.params.items() if key != "jaxpr"} | extra
+
+
+def default_options(jaxpr: Any, name: str) -> dict[str, Any]:
+    """What a plain jax.jit passes to the lowering hook."""
+    inputs, outputs = len(jaxpr.in_avals), len(jaxpr.out_avals)
+    return _jit_options() | {
+        "name": name,
+        "in_shardings": (UNSPECIFIED,) * inputs,
+        "out_shardings": (UNSPECIFIED,) * outputs,
+        "in_layouts": (None,) * inputs,
+        "out_layouts": (None,) * outputs,
+        "donated_invars": (False,) * inputs,
+    }
+
+
+def placeholders(jaxpr: Any) -> list[Any]:
+    """Arguments for the lowering hook that are on no device."""
+    if _MetaTy:
+        return [_MetaTy(aval, None, None, False, False) for aval in jaxpr.in_avals]
+    return [object() for _ in jaxpr.in_avals]
+
+
+def lower_for(jaxpr: Any, name: str, device: Any, platform: str | None = None) -> Any:
+    """Lowers for one device, or with None for a platform that this machine lacks. Every argument is kept."""
+    options = default_options(jaxpr, name) | {"keep_unused": True}
+    if device is None:
+        return lower_with(placeholders(jaxpr), jaxpr, options | {"lowering_platforms": (platform,)})
+    with jax.default_device(device):
+        return lower_with(placeholders(jaxpr), jaxpr, options)
+
+
+def constant_arguments(lowering: Any) -> Sequence[Any]:
+    """Later JAX passes some constants to an executable, before its arguments."""
+    return getattr(lowering, "const_args", ())
+
+
+def runner(lowering: Any, executable: Any) -> Callable[..., Sequence[Any]]:
+    """Calls an executable on flat arguments, with no checks."""
+    if constants := constant_arguments(lowering):
+        return functools.partial(executable.unsafe_call, *executable.shard_const_args(constants))
+    return executable.unsafe_call
+
+
+def compile_text(text: str, device: Any) -> Callable[[Sequence[Any]], list[Any]]:
+    """Compiles a StableHLO module the way that JAX does. The result takes and gives NumPy arrays."""
+    with _make_ir_context():
+        module = _ir.Module.parse(text)
+    options = _compiler.get_compile_options(1, 1, np.array([[device.id]]))
+    compile_module = _compiler.compile_or_get_cached  # looked up now, since a stand-in replaces it
+    extra = {}
+    if "executable_devices" in parameters(compile_module):
+        extra["executable_devices"] = sharding_of(device)._internal_device_list
+    executable = compile_module(device.client, module, np.array([device]), options, [], **extra)
+
+    def run(arguments: Sequence[Any]) -> list[Any]:
+        results = executable.execute_sharded([put(argument, device) for argument in arguments])
+        return [np.asarray(result) for (result,) in results.disassemble_into_single_device_arrays()]
+
+    return run
+
+
+# Hooks
+
+
+def hook_lowering(hook: Callable[[Sequence[Any], Any, dict[str, Any]], Any]) -> None:
+    """Shows every jit, eager operation and AOT call to `hook`, which returns a lowering, or None to stay out."""
+    names = parameters(_resolve_and_lower)[1:]
+
+    @functools.wraps(_resolve_and_lower)
+    def resolve_and_lower(arguments: Sequence[Any], *positional: Any, **options: Any) -> Any:
+        options.update(zip(names, positional))
+        jaxpr = options.pop("jaxpr")
+        lowering = hook(arguments, jaxpr, options)
+        return lower_with(arguments, jaxpr, options) if lowering is None else lowering
+
+    _find("pjit:", optional=True)._resolve_and_lower = resolve_and_lower
+
+
+def hook_pmap(hook: Callable[[Any, dict[str, Any]], Any]) -> None:
+    """The same for a one-device pmap that JAX lowers by itself. `hook` gets a jaxpr of that one equation."""
+    if _lower_pmap is None:
+        return
+    signature = inspect.signature(_lower_pmap)
+
+    @functools.wraps(_lower_pmap)
+    def lower_pmap(*positional: Any, **named: Any) -> Any:
+        given = signature.bind(*positional, **named).arguments
+        lowering = None
+        if given["global_axis_size"] == 1:
+            device = (given["devices"] or given["backend"].local_devices())[0]
+            jaxpr = _pmap_as_jaxpr(given["closed_jaxpr"], given["avals"], given["in_axes"], given["pci"].out_axes)
+            options = default_options(jaxpr, given["name"]) | {"lowering_platforms": given["lowering_platforms"]}
+            with jax.default_device(device):
+                lowering = hook(jaxpr, options)
+        return _lower_pmap(*positional, **named) if lowering is None else lowering
+
+    _find("interpreters.pxla:", optional=True).lower_parallel_callable = lower_pmap
+
+
+def _pmap_as_jaxpr(body: Any, avals: Sequence[Any], in_axes: Sequence[Any], out_axes: Sequence[Any]) -> Any:
+    def mapped(aval: Any, axis: int | None) -> Any:
+        return aval if axis is None else aval.update(shape=(*aval.shape[:axis], 1, *aval.shape[axis:]))
+
+    inputs = [variable(ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)) for aval in avals]
+    outputs = [variable(mapped(aval, axis)) for aval, axis in zip(body.out_avals, out_axes)]
+    params = {"call_jaxpr": body, "global_axis_size": 1, "axis_size": 1, "in_axes": in_axes, "out_axes": out_axes}
+    return closed_jaxpr(inputs, [equation(primitive("xla_pmap"), inputs, outputs, params)], outputs, {})
+
+
+def hook_device_put(hook: Callable[[Any, Any], Any]) -> None:
+    """Lets `hook(x, device)` name a device to use as the default one, in place of the requested device."""
+
+    @functools.wraps(_device_put_impl)
+    def device_put_impl(x: Any, *, device: Any, **options: Any) -> Any:
+        if (instead := hook(x, device)) is None:
+            return _device_put_impl(x, device=device, **options)
+        with jax.default_device(instead):
+            return _device_put_impl(x, device=None, **options)
+
+    _find("dispatch:", optional=True)._device_put_impl = device_put_impl

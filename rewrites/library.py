@@ -1,0 +1,13 @@
+"""Importing this registers the built-in rules. Of two defects of one operation, the earlier is cured first."""
+
+import importlib
+import importlib.util
+
+FAMILIES = (
+    "empty", "control_flow", "small_types", "complex_numbers", "fft", "linalg", "constants", "shapes", "indexing",
+    "scatters", "dots", "convolutions", "windows", "reductions", "order", "random", "bits", "elementwise", "nans",
+)  # fmt: skip
+
+for _family in FAMILIES:
+    if importlib.util.find_spec(f"metalsafe.rewrites.{_family}"):
+        importlib.import_module(f"metalsafe.rewrites.{_family}")

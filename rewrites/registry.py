@@ -1,0 +1,170 @@
+"""Defects and rules.
+
+A defect is a named condition on an operation, with its evidence. A rule is an equivalence, true on any backend,
+that avoids one defect. An operation that has a defect and no rule that accepts it runs on the CPU.
+"""
+
+import dataclasses
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+from metalsafe.ir import Op, Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+Evidence = Literal["mac", "compiler", "none"]
+# array: an array function. structure: a function of the pass and the operation, for loops and branches.
+# finish: the same, on the program after all other rules. carrier: a `Carrier` class, for an element type.
+Kind = Literal["array", "structure", "finish", "carrier"]
+ANY = "*"  # as the name of an operation: all of them
+
+
+class Match:
+    """What a defect's condition can return in place of True: other operands for the rule, and facts for it.
+
+    The facts are passed as keyword arguments, and must be hashable.
+    """
+
+    def __init__(self, *operands: Value, **facts: Any) -> None:
+        self.operands, self.facts = operands, facts
+
+
+class Example:
+    def __init__(self, function: Callable[..., Any], *arguments: Any, x64: bool = False) -> None:
+        self.function, self.arguments, self.x64 = function, arguments, x64
+
+
+@dataclasses.dataclass(eq=False)
+class Defect:
+    name: str
+    operations: tuple[str, ...]
+    condition: Callable[[Op], Any]
+    symptom: str  # completes "jax-metal ...", and is the reason that the user reads after a fallback
+    source: str
+    until_macos: int | None = None  # the first major version that does not have it
+    modelled: bool = True  # whether the emulator shows it
+    everywhere: bool = False  # the user's own, which every plugin is taken to have
+    rules: list["Rule"] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(eq=False)
+class Rule:
+    name: str
+    function: Callable[..., Any]
+    defect: Defect
+    kind: Kind
+    evidence: Evidence
+    group: str | None
+    optional: bool
+    again: bool
+    example: Example | None
+    near_miss: Example | None
+    keywords: frozenset[str] | None  # those that the function takes; None if it takes any
+
+    @property
+    def summary(self) -> str:
+        return " ".join((inspect.getdoc(self.function) or "").partition("\n\n")[0].split())
+
+
+DEFECTS: dict[str, Defect] = {}
+RULES: dict[str, Rule] = {}
+_lock = threading.Lock()
+
+
+def defect(
+    *operations: str, symptom: str, source: str, until_macos: int | None = None, modelled: bool = True
+) -> Callable[[Callable[[Op], Any]], Defect]:
+    """Declares a defect of jax-metal. The function says whether an operation has it, with a bool or a `Match`."""
+
+    def register(condition: Callable[[Op], Any]) -> Defect:
+        if condition.__name__ in DEFECTS:
+            raise ValueError(f"there is already a defect named {condition.__name__}")
+        found = Defect(condition.__name__, operations, condition, symptom, source, until_macos, modelled)
+        DEFECTS[found.name] = found
+        return found
+
+    return register
+
+
+def rule(
+    target: Any,
+    *,
+    when: Callable[[Op], Any] | None = None,
+    name: str | None = None,
+    group: str | None = None,
+    kind: Kind = "array",
+    evidence: Evidence = "none",
+    optional: bool = False,
+    again: bool = False,
+    example: Example | None = None,
+    near_miss: Example | None = None,
+) -> Callable[[F], F]:
+    """Replaces an operation on the GPU by an equal array function.
+
+        @metalsafe.rule("tan", when=lambda op: op.inputs[0].dtype == np.float16)
+        def tan_as_ratio(x):
+            return jnp.sin(x) / jnp.cos(x)
+
+    `target` is a primitive, its name, or several of them. The function gets the operands, and by keyword whichever
+    of these it names: the primitive's parameters; `original`, the operation as a function of its operands;
+    `operation`, its name; and `out`, the shape and dtype of its first result. It can decline by returning
+    NotImplemented. It is not applied to the operations that it makes, unless `again` is set.
+    An `optional` rule is a choice, which the cost model may turn down for the CPU.
+    """
+
+    def register(function: F) -> F:
+        if not callable(function):
+            raise TypeError(f"a rule must be a function, not {type(function).__name__}")
+        title = name or getattr(function, "__name__", "")
+        if not title.isidentifier():
+            raise ValueError(f"a rule needs a name such as tan_as_ratio, not {title!r}: pass name=")
+        with _lock:
+            if title in RULES:
+                raise ValueError(f"there is already a rule named {title}")
+            cured = target if isinstance(target, Defect) else _own_defect(title, target, when)
+            new = Rule(title, function, cured, kind, evidence, group, optional, again, example, near_miss, _keywords(function))
+            RULES[title] = new
+            cured.rules.append(new)
+        if cured.everywhere:
+            from metalsafe import hook  # it imports this module
+
+            hook.forget_programs()
+        return function
+
+    if not isinstance(target, Defect):
+        _operation_names(target)  # a bare @rule fails here, where the mistake is
+    return register
+
+
+def _operation_names(target: Any) -> tuple[str, ...]:
+    targets = target if isinstance(target, Sequence) and not isinstance(target, str) else [target]
+    names = tuple(item if isinstance(item, str) else getattr(item, "name", None) for item in targets)
+    if not names or not all(isinstance(item, str) for item in names):
+        raise TypeError(f'a rule needs the primitive that it replaces, as in @metalsafe.rule("tan"), not {target!r}')
+    return names  # type: ignore[return-value]
+
+
+def _own_defect(name: str, target: Any, when: Callable[[Op], Any] | None) -> Defect:
+    found = Defect(f"own:{name}", _operation_names(target), when or bool, "", "your own code", everywhere=True)
+    DEFECTS[found.name] = found
+    return found
+
+
+def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return frozenset(parameter.name for parameter in parameters)
+
+
+def switched_off(names: frozenset[str]) -> frozenset[str]:
+    """The rules that these names of rules and groups stand for."""
+    known = list(RULES.values())
+    if unknown := names - {rule.name for rule in known} - {rule.group for rule in known}:
+        groups = sorted({rule.group for rule in known if rule.group})
+        raise ValueError(
+            f"cannot disable {', '.join(sorted(unknown))}: no rule or group has that name. "
+            f"The groups are {', '.join(groups)}. The rules are {', '.join(sorted(RULES))}."
+        )
+    return frozenset(rule.name for rule in known if rule.name in names or rule.group in names)

@@ -1,0 +1,60 @@
+"""Repairs a whole block for one plugin: element types, then rules, then the checks on finished loops and branches."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from metalsafe.ir import Block, Op
+from metalsafe.profiles import Profile
+from metalsafe.rewrites.carriers import Carrier, Carry, instance
+from metalsafe.rewrites.narrowing import Float64AsFloat32
+from metalsafe.rewrites.rewriter import Firing, Rewriter
+
+
+@dataclasses.dataclass(frozen=True)
+class Repair:
+    block: Block  # takes and gives the parts of the original's values
+    carriers: Sequence[Carrier]  # in the order in which they split a value
+    firings: Sequence[Firing]
+    blocked: dict[Op, str]  # the original's operations that the GPU cannot take, and why
+
+    @property
+    def optional(self) -> set[Op]:
+        return {firing.origin for firing in self.firings if firing.rule.optional}
+
+
+def repair(block: Block, profile: Profile) -> Repair:
+    firings: list[Firing] = []
+    carriers = []
+    dtypes = {value.dtype for value in block.values()}
+    for rule, carrier in carriers_of(profile):
+        if any(map(carrier.parts, dtypes)):
+            carry = Carry(carrier)
+            block = carry.run(block)
+            firings += [Firing(rule, op) for op in carry.translated if rule]
+            carriers.append(carrier)
+            dtypes = {value.dtype for value in block.values()}
+    block = Rewriter(profile, firings).run(block)
+    if any(op.blocks for op in block.ops):
+        block = Rewriter(profile, firings, finishing=True).run(block)
+    blocked: dict[Op, str] = {}
+    for op in block.walk():
+        if op.blocked and op.origin and op.origin not in blocked:
+            # The user knows the operation that they wrote, not the pieces that a rule made of it.
+            own = profile.type_refusal(op.origin) if op.name != op.origin.name else None
+            blocked[op.origin] = own or op.blocked
+    return Repair(block, carriers, firings, blocked)
+
+
+def carriers_of(profile: Profile) -> list[tuple[Any, Carrier]]:
+    narrowing = [(None, instance(Float64AsFloat32))] if profile.narrows else []
+    return narrowing + [(rule, instance(rule.function)) for rule in profile.carrier_rules()]
+
+
+def part_dtypes(dtype: Any, carriers: Sequence[Carrier]) -> list[Any]:
+    dtypes = [dtype]
+    for carrier in carriers:
+        dtypes = [np.dtype(part) for whole in dtypes for part in carrier.parts(whole) or [whole]]
+    return dtypes

@@ -1,0 +1,130 @@
+"""Applies the rules to a block, inside loops and branches too, and marks what the GPU still cannot take."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from metalsafe.builder import Body
+from metalsafe.errors import RuleError
+from metalsafe.ir import CALLBACKS, Block, Op, Value
+from metalsafe.passes import Pass, template
+from metalsafe.profiles import Profile
+from metalsafe.rewrites.registry import Defect, Match, Rule
+from metalsafe.scans import scan_as_loop
+from metalsafe.tracing import is_wide
+
+MAX_DEPTH = 60  # rules applied to the results of rules
+
+
+@dataclasses.dataclass(frozen=True)
+class Firing:
+    rule: Rule
+    origin: Op
+
+
+class Rewriter(Pass):
+    tracks_origins = True
+
+    def __init__(self, profile: Profile, firings: list[Firing], *, finishing: bool = False) -> None:
+        super().__init__()
+        self._profile, self._firings, self._finishing = profile, firings, finishing
+        self._scopes: list[dict[Any, list[Value]]] = []
+        self._depth = 0
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.site and op.site.pinned:
+            op.blocked = "it is inside metalsafe.on_cpu"
+        elif op.name not in CALLBACKS and not op.blocked and (op.blocks or any(value.size for value in op.outputs)):
+            for defect in self._profile.defects_of(op.name, self._finishing):
+                found = defect.name not in op.cured and defect.condition(op)
+                if found and (results := self._cure(op, defect, found)) is not None:
+                    return results
+                if op.blocked:
+                    break
+        if not self._finishing and not op.blocked:
+            op.blocked = self._profile.refusal(op)
+        return scan_as_loop(self, op) if op.name == "scan" else super().visit(op)
+
+    def _cure(self, op: Op, defect: Defect, found: Any) -> Sequence[Value] | None:
+        for rule in defect.rules:
+            if rule.name in self._profile.failed_rules:
+                op.blocked = f"its cure, {rule.name}, failed in `metalsafe selftest` on this machine"
+                return None
+            if (results := self._apply(rule, op, found if isinstance(found, Match) else Match())) is not None:
+                assert op.origin is not None
+                self._firings.append(Firing(rule, op.origin))
+                return results
+        if not defect.everywhere:
+            op.blocked = self._profile.refusal(op) or f"{self._profile.plugin} {defect.symptom}"
+        return None
+
+    def _apply(self, rule: Rule, op: Op, match: Match) -> Sequence[Value] | None:
+        if self._depth >= MAX_DEPTH:
+            raise RuleError(rule.name, f"is still rewriting {op.name} after {MAX_DEPTH} rounds")
+        before, operands = op.cured, match.operands or op.inputs
+        block = _replacement(rule, op, operands, match.facts) if rule.kind == "array" else None
+        if rule.kind == "array" and block is None:
+            return None
+        op.cured = before if rule.again else before | {rule.defect.name}
+        self._depth += block is not None
+        try:
+            with self.replacing(op):
+                return self.splice(block, operands) if block else rule.function(self, op, **match.facts)
+        finally:
+            op.cured = before
+            self._depth -= block is not None
+
+    def block(self, inputs: list[Value], body: Body) -> Block:
+        self._scopes.append({})
+        try:
+            return super().block(inputs, body)
+        finally:
+            self._scopes.pop()
+
+    def add(self, op: Op) -> list[Value]:
+        """Merges equal operations, as the plugin will, so that the rules see which values are the same."""
+        if op.blocks or op.blocked or op.effects or op.name == "optimization_barrier" or op.name in CALLBACKS:
+            return super().add(op)
+        key = (op.primitive, *op.inputs, *op.params.values())
+        try:
+            for scope in self._scopes:
+                if key in scope:
+                    return scope[key]
+        except TypeError:  # a parameter that cannot be hashed
+            return super().add(op)
+        results = self._scopes[-1][key] = super().add(op)
+        return results
+
+
+def keywords_for(keywords: frozenset[str] | None, op: Op, facts: dict[str, Any]) -> dict[str, Any]:
+    """What a rule's function asks for. One that takes any keyword gets the parameters and the facts."""
+    given = op.params | facts
+    if keywords is None:
+        return given
+    given |= {
+        "original": functools.partial(op.primitive.bind, **op.params),
+        "operation": op.name,
+        "out": jax.ShapeDtypeStruct(*op.output.type),
+    }
+    return {name: item for name, item in given.items() if name in keywords}
+
+
+def _replacement(rule: Rule, op: Op, operands: Sequence[Value], facts: dict[str, Any]) -> Block | None:
+    def function(*arrays: Any) -> Any:
+        return rule.function(*arrays, **keywords_for(rule.keywords, op, facts))
+
+    expected = tuple(value.type for value in op.outputs)
+    key = (rule, op.primitive, *op.params.items(), *facts.items(), expected)
+    x64 = any(is_wide(value.dtype) for value in (*operands, *op.outputs))
+    try:
+        block = template(function, [value.type for value in operands], key, x64=x64)
+    except Exception as error:
+        if not rule.defect.everywhere:
+            raise
+        raise RuleError(rule.name, f"failed on {op}: {error}") from error
+    if block and tuple(value.type for value in block.outputs) != expected:
+        raise RuleError(rule.name, f"gives {block.outputs} for {op}")
+    return block
