@@ -3,20 +3,22 @@
 import dataclasses
 import functools
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 JAX_METAL = "0.1.1"
 OLDEST_JAX, NEWEST_JAX = "0.4.34", "0.5.0"  # those that can drive that plugin
-OLDEST_MACOS = (14, 4)
 UPDATE_MACOS = "softwareupdate --fetch-full-installer"
 
 _WORKING_SET = (f"jax=={NEWEST_JAX}", f"jaxlib=={NEWEST_JAX}", f"jax-metal=={JAX_METAL}")
-_USE_THE_CPU = "export JAX_PLATFORMS=cpu"
+_NEWEST_PYTHON = (3, 13)  # the last for which that jaxlib was built
+_SHARED_JAXLIB: dict[tuple[int, ...], tuple[int, ...]] = {(0, 4, 37): (0, 4, 36)}  # a jax that came without a jaxlib
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,24 @@ class Problem:
         return f"{self.cause}. To mend it, run: {self.fix}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Plugin:
+    platform: str  # its name in JAX
+    macos: tuple[int, int]  # the oldest that it runs on
+    is_default: bool = True  # whether JAX chooses it without JAX_PLATFORMS
+
+
+# By distribution. docs/compatibility.md gives the sources.
+PLUGINS = {
+    "jax-metal": Plugin("METAL", (14, 4)),
+    "jax-mps": Plugin("mps", (14, 0)),
+    "metaljax": Plugin("metal", (14, 0), is_default=False),
+    "jax-graft": Plugin("mtl", (26, 0)),
+    "applejax": Plugin("mps", (14, 0)),
+    "jax-metallib": Plugin("mps", (13, 0)),
+}
+
+
 @functools.cache
 def installed(name: str) -> str | None:
     """The version of a distribution, or None if it is not installed."""
@@ -40,15 +60,15 @@ def installed(name: str) -> str | None:
 
 
 def release(version: str) -> tuple[int, ...]:
-    """The leading numbers of a version, at least three: (0, 5, 0) for "0.5" and for "0.5.0.dev20250117"."""
+    """The first three numbers of a version: (0, 5, 0) for "0.5" and for "0.5.0.dev20250117"."""
     match = re.match(r"\d+(\.\d+)*", version)
-    numbers = tuple(map(int, match[0].split("."))) if match else ()
-    return numbers + (0,) * (3 - len(numbers))
+    numbers = map(int, match[0].split(".")) if match else ()
+    return (*numbers, 0, 0, 0)[:3]
 
 
 def macos_version() -> tuple[int, int] | None:
     """The major and minor version of macOS, or None if unknown."""
-    major, minor = release(platform.mac_ver()[0])[:2]
+    major, minor, _ = release(platform.mac_ver()[0])
     # A Python built with an old SDK is told 10.16 on every macOS from 11 on.
     return None if not major or (major, minor) == (10, 16) else (major, minor)
 
@@ -61,14 +81,23 @@ def cache_folder() -> Path:
     return (base if base.is_absolute() else Path.home() / ".cache") / "metalsafe"
 
 
-def pip_command(*arguments: str) -> str:
-    """A pip command line for this very Python, which the `pip` on the path may not belong to."""
-    return shlex.join([sys.executable or "python", "-m", "pip", *arguments])
+def pip_command(verb: str, *arguments: str) -> str:
+    """A pip command line for this very Python, to which the `pip` on the path may not belong."""
+    if importlib.util.find_spec("pip") is None and shutil.which("uv"):
+        return shlex.join(["uv", "pip", verb, "--python", sys.executable, *arguments])
+    return shlex.join([sys.executable, "-m", "pip", verb, *arguments])
 
 
 def jax_metal_command() -> str:
     """The command that installs jax-metal with a JAX that it can run."""
-    return pip_command("install", *_WORKING_SET)
+    return new_python_command() if sys.version_info[:2] > _NEWEST_PYTHON else pip_command("install", *_WORKING_SET)
+
+
+def new_python_command() -> str:
+    """The command that makes a virtual environment, .venv-metal, with an arm64 Python and a working jax-metal."""
+    venv = [sys.executable, "-m", "uv", "venv", "--seed", "--python", "cpython-3.12-macos-aarch64-none", ".venv-metal"]
+    install = [".venv-metal/bin/python", "-m", "pip", "install", *_WORKING_SET]
+    return " && ".join([pip_command("install", "uv"), shlex.join(venv), shlex.join(install)])
 
 
 def jax_metal_problem() -> Problem | None:
@@ -76,7 +105,7 @@ def jax_metal_problem() -> Problem | None:
     plugin = installed("jax-metal")
     if plugin is None:
         return None
-    return architecture_problem() or macos_problem() or _version_problem(plugin)
+    return architecture_problem() or macos_problem("jax-metal") or _version_problem(plugin)
 
 
 def architecture_problem() -> Problem | None:
@@ -84,22 +113,17 @@ def architecture_problem() -> Problem | None:
     if platform.system() != "Darwin" or platform.machine() != "x86_64":
         return None
     # Rosetta hides the processor, but not the name of the kernel's build.
-    if "ARM64" not in platform.version():
-        return Problem("this Mac has an Intel processor, and the GPU plugins need Apple silicon", _USE_THE_CPU)
-    return Problem(
-        "this Python is an x86 one, running under Rosetta, and the GPU needs an arm64 one",
-        "arch -arm64 /opt/homebrew/bin/brew install python@3.12 && /opt/homebrew/bin/python3.12 -m venv .venv-arm64"
-        f" && .venv-arm64/bin/python -m pip install {' '.join(_WORKING_SET)}",
-    )
+    if "X86_64" in platform.version():
+        return Problem("this Mac has an Intel processor, and the GPU needs Apple silicon", "export JAX_PLATFORMS=cpu")
+    return Problem("this is an x86 Python under Rosetta, and the GPU needs an arm64 one", new_python_command())
 
 
-def macos_problem() -> Problem | None:
-    """Whether macOS is known to be too old for jax-metal."""
-    macos = macos_version()
-    if macos is None or macos >= OLDEST_MACOS:
+def macos_problem(plugin: str) -> Problem | None:
+    """Whether macOS is known to be too old for the plugin."""
+    macos, oldest = macos_version(), PLUGINS[plugin].macos
+    if macos is None or macos >= oldest:
         return None
-    cause = "jax-metal needs macOS {}.{} or later, and this is {}.{}".format(*OLDEST_MACOS, *macos)
-    return Problem(cause, UPDATE_MACOS)
+    return Problem("{} needs macOS {}.{} or later, and this is {}.{}".format(plugin, *oldest, *macos), UPDATE_MACOS)
 
 
 def _version_problem(plugin: str) -> Problem | None:
@@ -109,10 +133,10 @@ def _version_problem(plugin: str) -> Problem | None:
     if jax is None or jaxlib is None:
         return Problem(f"{'jaxlib' if jax else 'jax'} is not installed", jax_metal_command())
     for name, version in [("jax", jax), ("jaxlib", jaxlib)]:
-        if not release(OLDEST_JAX) <= release(version)[:3] <= release(NEWEST_JAX):
+        if not release(OLDEST_JAX) <= release(version) <= release(NEWEST_JAX):
             cause = f"jax-metal {plugin} works with {name} {OLDEST_JAX} to {NEWEST_JAX}, and {version} is installed"
             return Problem(cause, jax_metal_command())
     # Apple asks for equal versions, though pip allows some others.
-    if release(jax)[:3] != release(jaxlib)[:3]:
+    if release(jaxlib) not in (release(jax), _SHARED_JAXLIB.get(release(jax))):
         return Problem(f"jax {jax} and jaxlib {jaxlib} do not match", jax_metal_command())
     return None

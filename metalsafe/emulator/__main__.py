@@ -1,30 +1,127 @@
-"""Runs a Python script as if on a Mac with jax-metal."""
+"""Runs a Python script as if on a Mac with a GPU plugin."""
 
 import argparse
+import dataclasses
 import os
 import runpy
 import sys
+import traceback
+from typing import Any, get_args
 
-from . import device
+from . import build, settings
+from .errors import EmulatorError, MacWouldCrash
 
-parser = argparse.ArgumentParser("python -m metalsafe.emulator", description=__doc__)
-parser.add_argument("--macos", type=int, default=15, help="major version of macOS (default: 15)")
-parser.add_argument("--depth", choices=["values", "compile", "nothing"], default="values", help="how much to check")
-parser.add_argument(
-    "--fault", action="append", default=[], metavar="OP=HOW", help="invent a defect, as in mps.sin=abort"
-)
-parser.add_argument("script")
-parser.add_argument("arguments", nargs=argparse.REMAINDER)
-options = parser.parse_args()
+WOULD_CRASH, CANNOT_EMULATE = 3, 4  # exit statuses; argparse's for a bad option is 2
 
-device.install(macos=options.macos, depth=options.depth, faults=dict(f.split("=") for f in options.fault))
-sys.path[0] = os.path.dirname(os.path.abspath(options.script))
-sys.argv = [options.script, *options.arguments]
-try:
-    runpy.run_path(options.script, run_name="__main__")
-finally:
-    for name in (device.NAME, "cpu"):
-        programs = [program for program in device.compilations if program.platform == name and program.has_arguments]
-        print(
-            f"emulator: {name}: {len(programs)} programs, {sum(p.flops for p in programs):.0f} flops", file=sys.stderr
-        )
+
+def main(argv: list[str]) -> int:
+    """Runs the script that `argv` names, prints a summary, and gives the exit status."""
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if not os.path.exists(options.script):
+        parser.error(f"there is no script {options.script}")
+    try:
+        chosen = settings.choose(options.plugin, options.macos, options.depth, dict(options.fault))
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        _prepare(chosen)
+    except RuntimeError as error:
+        _say(str(error))
+        return CANNOT_EMULATE
+    return _run(options.script, options.arguments, chosen)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m metalsafe.emulator", description=__doc__)
+    parser.add_argument("--plugin", choices=settings.PLUGINS, help="the GPU plugin (default: jax-metal)")
+    parser.add_argument("--macos", type=int, metavar="N", help="major version of macOS (default: 15; 26 for jax-graft)")
+    parser.add_argument("--depth", choices=get_args(settings.Depth), default="values", help="how much to check")
+    parser.add_argument(
+        "--fault",
+        action="append",
+        default=[],
+        type=_fault,
+        metavar="OP=HOW",
+        help=f"invent a defect, as in mps.sin=abort; HOW is one of {', '.join(get_args(settings.Fault))}",
+    )
+    parser.add_argument("script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, default=[], help="passed on to the script")
+    return parser
+
+
+def _fault(text: str) -> tuple[str, Any]:
+    op, equals, how = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form OP=HOW, as in mps.sin=abort")
+    return op, how
+
+
+def _prepare(chosen: settings.Settings) -> None:
+    if chosen.needs_host:
+        build.host_command()  # now, or a missing tool would pass for a failure of the script's first program
+    if "jax" in sys.modules:
+        from . import device
+
+        device.install(**dataclasses.asdict(chosen))
+    else:
+        settings.announce(chosen)  # leaves the script free to set JAX's variables before it imports JAX
+
+
+def _run(script: str, arguments: list[str], chosen: settings.Settings) -> int:
+    sys.path[0] = os.path.dirname(os.path.abspath(script))
+    sys.argv = [script, *arguments]
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
+    except MacWouldCrash as crash:
+        _say(f"on a Mac this would kill the process: {crash}\n{_users_frames(crash)}".rstrip())
+        return WOULD_CRASH
+    except EmulatorError as error:
+        _say(str(error))
+        return CANNOT_EMULATE
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != script:  # as Python itself would show it
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    finally:
+        _say(_summary(chosen))
+    return 0
+
+
+def _users_frames(error: BaseException) -> str:
+    """The traceback without the dozens of frames inside JAX, metalsafe and Python."""
+    hidden = {"jax", "metalsafe", *sys.stdlib_module_names}
+    kept = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals is not globals() and frame.f_globals.get("__name__", "").partition(".")[0] not in hidden
+    ]
+    return "".join(traceback.StackSummary.extract(iter(kept)).format())
+
+
+def _summary(chosen: settings.Settings) -> str:
+    compiled = getattr(sys.modules.get(f"{__package__}.device"), "compilations", [])
+    programs = [program for program in compiled if program.has_arguments]
+    total = sum(program.flops for program in programs)
+    lines = [f"{chosen.plugin} {chosen.version} on macOS {chosen.macos}; each program counted once"]
+    for label, platform in [(f"GPU ({chosen.platform})", chosen.platform), ("CPU", "cpu")]:
+        flops = [program.flops for program in programs if program.platform == platform]
+        share = f" ({sum(flops) / total:.0%})" if total else ""
+        lines.append(f"  {label}: {len(flops)} program{'s' * (len(flops) != 1)}, {sum(flops):,.0f} flops{share}")
+    return "\n".join(lines)
+
+
+def _say(message: str) -> None:
+    sys.stdout.flush()
+    print(f"emulator: {message}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,6 +1,7 @@
 """Where real GPUs were seen to depart from the meaning of an MPS op. docs/emulator.md gives the sources."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +66,10 @@ def _pooling_max(op: Op, x: Array) -> tuple[Array, Array]:
     return jnp.where(result == -np.inf, 0, result) if is_float(x) else result, positions
 
 
+def _tanh(op: Op, x: Array) -> Array:
+    return jnp.where(x != x, 1, jnp.tanh(x))
+
+
 def _unusable(op: Op, *_: Array) -> Array:
     return jnp.full(op.types[0].shape, poison(op.types[0].dtype))
 
@@ -80,9 +85,9 @@ FAULTS: dict[str, Rule] = {
     "mps.gather_nd": _gather,
     "mps.pad": _pad,
     "mps.pooling_max": _pooling_max,
-    "mps.pooling_max_gradient": lambda op, gradient, x: pooling.maximum_gradient(op, gradient, x, fill=0),
+    "mps.pooling_max_gradient": functools.partial(pooling.maximum_gradient, fill=0),
     "mps.random_uniform": _unusable,
     "mps.sort": _sort,
-    "mps.tanh": lambda op, x: jnp.where(x != x, 1, jnp.tanh(x)),
+    "mps.tanh": _tanh,
     "mps.top_k": _top_k,
 }

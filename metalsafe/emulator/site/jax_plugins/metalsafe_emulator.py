@@ -1,13 +1,11 @@
-"""Gives child processes the stand-in, by the route that JAX uses to find the real plugin."""
+"""Adds the stand-in GPU by the route that JAX uses to find a real plugin. That is how child processes get it."""
 
-import json
-import os
-
-from jax._src import xla_bridge
+import dataclasses
 
 
 def initialize() -> None:
-    from metalsafe.emulator import device
+    from metalsafe.emulator import backend, device, settings
 
-    if device.SETTINGS in os.environ and device.NAME not in xla_bridge._backend_factories:
-        device.install(**json.loads(os.environ[device.SETTINGS]))
+    chosen = settings.inherited()
+    if chosen and not backend.is_registered(chosen.platform):
+        device.install(**dataclasses.asdict(chosen))

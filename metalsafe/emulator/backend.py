@@ -1,0 +1,78 @@
+"""A second XLA CPU client that JAX takes for a plugin's backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.experimental
+from jax._src import xla_bridge
+from jax._src.lib import xla_client
+
+from .errors import MacWouldCrash
+
+enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
+
+_PRIORITY = 500  # jax-metal's, which makes it the default
+_cost_analysis = xla_client.LoadedExecutable.cost_analysis
+_clients: list[Any] = []
+
+
+def is_registered(platform: str) -> bool:
+    return platform in xla_bridge._backend_factories
+
+
+def has_started() -> bool:
+    return bool(xla_bridge._backends)
+
+
+def is_ours(client: Any) -> bool:
+    return client in _clients
+
+
+def holds(array: jax.Array) -> bool:
+    return any(is_ours(device.client) for device in array.devices())
+
+
+def register(platform: str) -> None:
+    def create_client() -> Any:
+        _clients.append(xla_bridge.make_cpu_client())
+        return _clients[-1]
+
+    xla_bridge.register_backend_factory(platform, create_client, priority=_PRIORITY, fail_quietly=False)
+    _rename(xla_client.Client, "platform", platform, is_ours)
+    _rename(xla_client.Client, "_raw_platform", platform, is_ours)
+    _rename(xla_client.Device, "platform", platform, _belongs)
+
+
+def withhold_analyses() -> None:
+    """Makes cost analysis, memory analysis and DLPack fail, as they do on jax-metal."""
+    error = jax.errors.JaxRuntimeError
+    _withhold(xla_client.LoadedExecutable, "cost_analysis", _belongs, error)
+    _withhold(xla_client.LoadedExecutable, "get_compiled_memory_stats", _belongs, MacWouldCrash)
+    _withhold(xla_client._xla, "hlo_module_cost_analysis", is_ours, error)
+    _withhold(xla_client._xla, "buffer_to_dlpack_managed_tensor", holds, error)
+
+
+def flops(executable: Any) -> float:
+    return max(0.0, float(_cost_analysis(executable).get("flops", 0)))
+
+
+def _belongs(subject: Any) -> bool:
+    return is_ours(subject.client)
+
+
+def _rename(owner: type, attribute: str, platform: str, applies: Callable[[Any], bool]) -> None:
+    if original := owner.__dict__.get(attribute):
+        setattr(owner, attribute, property(lambda self: platform if applies(self) else original.__get__(self)))
+
+
+def _withhold(owner: Any, name: str, applies: Callable[[Any], bool], error: type[BaseException]) -> None:
+    """Makes a function fail where its first argument is the stand-in's."""
+    original = getattr(owner, name)
+
+    def guarded(subject: Any, *args: Any, **kwargs: Any) -> Any:
+        if applies(subject):
+            raise error(f"UNIMPLEMENTED: jax-metal has no {name}")
+        return original(subject, *args, **kwargs)
+
+    setattr(owner, name, guarded)

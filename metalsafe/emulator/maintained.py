@@ -1,0 +1,82 @@
+"""Makes the stand-in refuse what a maintained plugin refuses. All else is computed by XLA, and so is right."""
+
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.interpreters import mlir, pxla
+from jax._src.lib import xla_client
+
+from . import backend, stablehlo
+from .errors import MacWouldCrash
+from .plugins import STAND_INS
+
+_put = xla_client.batched_device_put
+
+
+def check(plugin: str, module: Any) -> None:
+    """Raises if the program falls into one of the plugin's gaps."""
+    found = [(gap, op) for op in stablehlo.operations(module) for gap in STAND_INS[plugin].gaps if gap.found_in(op)]
+    for gap, op in sorted(found, key=lambda pair: pair[0].crashes):  # a refused program never runs
+        if gap.crashes:
+            raise MacWouldCrash(f"{stablehlo.symbol(module)}: {plugin} crashes on {gap.what}")
+        raise jax.errors.JaxRuntimeError(f"UNIMPLEMENTED: {plugin} does not support {gap.what} (in {op.name})")
+
+
+def add_lowerings(plugin: str, platform: str) -> None:
+    """Lends the CPU's lowering to each primitive that the plugin lowers itself."""
+    for primitive, entry in (mlir._lowerings | mlir._platform_specific_lowerings["cpu"]).items():
+        if primitive.name in STAND_INS[plugin].lowers:
+            rule = functools.partial(_lower_as_cpu, getattr(entry, "rule", entry))
+            mlir.register_lowering(primitive, rule, platform=platform)
+
+
+def _lower_as_cpu(rule: Any, context: Any, *args: Any, **params: Any) -> Any:
+    # JAX's rules read the target from the module's context, which they also add their callbacks to.
+    shared = context.module_context
+    as_cpu = {"platforms": ("cpu",), "backend": None}
+    fields = {field.name for field in dataclasses.fields(shared)}
+    before = {name: getattr(shared, name) for name in as_cpu.keys() & fields}
+    try:
+        for name in before:
+            setattr(shared, name, as_cpu[name])
+        return rule(context, *args, **params)
+    finally:
+        for name, value in before.items():
+            setattr(shared, name, value)
+
+
+def watch_transfers(plugin: str) -> None:
+    """Checks each buffer that reaches the stand-in, by any of JAX's routes."""
+    if not (STAND_INS[plugin].refused_buffers or STAND_INS[plugin].narrowed_buffers):
+        return
+    routes = [
+        (xla_client, "batched_device_put"),
+        (xla_client, "batched_copy_array_to_devices_with_sharding"),
+        (pxla, "shard_args"),
+    ]
+    for owner, name in routes:
+        setattr(owner, name, functools.partial(_transfer, plugin, getattr(owner, name)))
+
+
+def _transfer(plugin: str, route: Any, *args: Any, **kwargs: Any) -> Any:
+    sent = route(*args, **kwargs)
+    return [_arrived(plugin, x) for x in sent] if isinstance(sent, list | tuple) else _arrived(plugin, sent)
+
+
+def _arrived(plugin: str, array: Any) -> Any:
+    if not isinstance(array, jax.Array) or not backend.holds(array):
+        return array
+    if re.fullmatch(STAND_INS[plugin].refused_buffers, array.dtype.name):
+        raise jax.errors.JaxRuntimeError(f"UNIMPLEMENTED: {plugin} does not support buffers of {array.dtype.name}")
+    if re.fullmatch(STAND_INS[plugin].narrowed_buffers, array.dtype.name):
+        narrow = np.complex64 if array.dtype.kind == "c" else np.float32
+        with np.errstate(over="ignore"):
+            shards = [np.asarray(shard.data).astype(narrow).astype(array.dtype) for shard in array.addressable_shards]
+        devices = [shard.device for shard in array.addressable_shards]
+        with backend.enable_x64(True):
+            return _put(array.aval, array.sharding, shards, devices, array._committed)
+    return array

@@ -1,0 +1,102 @@
+"""Which Mac to stand in for, and the parts of the pretence that need no JAX."""
+
+import dataclasses
+import importlib
+import json
+import os
+import platform
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal, get_args
+
+from metalsafe import installation
+
+from . import build
+from .plugins import STAND_INS
+
+VARIABLE = "METALSAFE_EMULATOR"
+JAX_METAL = "jax-metal"
+PLUGINS = (JAX_METAL, *STAND_INS)
+OLDEST_MACOS, USUAL_MACOS = 14, 15
+
+Depth = Literal["values", "compile", "nothing"]
+Fault = Literal["reject", "abort", "abort_running", "hang", "wrong"]
+
+_SITE = Path(__file__).parent / "site"  # holds only the module by which JAX finds the stand-in
+_DISTRIBUTIONS = build.CACHE / "distributions"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    plugin: str
+    macos: int
+    depth: Depth
+    faults: dict[str, Fault]
+
+    @property
+    def platform(self) -> str:
+        return installation.PLUGINS[self.plugin].platform
+
+    @property
+    def version(self) -> str:
+        return installation.JAX_METAL if self.plugin == JAX_METAL else STAND_INS[self.plugin].version
+
+    @property
+    def needs_host(self) -> bool:
+        return self.plugin == JAX_METAL and self.depth != "nothing"
+
+
+def choose(plugin: str | None, macos: int | None, depth: Depth, faults: dict[str, Fault] | None) -> Settings:
+    """Fills in the defaults. Raises ValueError, with the good values, for a bad one."""
+    plugin = JAX_METAL if plugin is None else plugin
+    _require("plugin", plugin, PLUGINS)
+    _require("depth", depth, get_args(Depth))
+    if macos is None:
+        macos = max(USUAL_MACOS, installation.PLUGINS[plugin].macos[0])
+    if not isinstance(macos, int) or macos < OLDEST_MACOS:
+        raise ValueError(f"macos={macos!r} is not valid: use a major version, {OLDEST_MACOS} or later")
+    example = "mps.sin" if plugin == JAX_METAL else "stablehlo.sine"
+    for op, fault in (faults or {}).items():
+        _require(f"the fault for {op}", fault, get_args(Fault))
+        if not op.startswith(("mps.", "scf.") if plugin == JAX_METAL else ("stablehlo.", "chlo.")):
+            raise ValueError(f"{op!r} is not an operation of {plugin}: use a name such as {example}")
+        if depth == "nothing" or (fault == "wrong" and depth != "values"):
+            raise ValueError(f"the fault {op}={fault} would never fire at depth {depth!r}: use depth 'values'")
+    return Settings(plugin, macos, depth, dict(faults or {}))
+
+
+def inherited() -> Settings | None:
+    """The settings that this process was started with."""
+    text = os.environ.get(VARIABLE)
+    return choose(**json.loads(text)) if text else None
+
+
+def announce(settings: Settings) -> None:
+    """Makes this process and its children look like that Mac, and lets JAX find the stand-in as it finds a plugin."""
+    folders = [str(_SITE)] if settings.plugin == JAX_METAL else [str(_SITE), str(_distribution(settings))]
+
+    def others(paths: list[str]) -> list[str]:
+        return [path for path in paths if path not in folders and Path(path).parent != _DISTRIBUTIONS]
+
+    os.environ[VARIABLE] = json.dumps(dataclasses.asdict(settings))
+    python_path = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    os.environ["PYTHONPATH"] = os.pathsep.join(others(python_path) + folders)
+    sys.path[:] = others(sys.path) + folders
+    importlib.invalidate_caches()
+    installation.installed.cache_clear()
+    platform.mac_ver = lambda *_: (f"{settings.macos}.5", ("", "", ""), "arm64")  # type: ignore[assignment]
+
+
+def _distribution(settings: Settings) -> Path:
+    """A folder that, once on the path, makes importlib.metadata find the plugin."""
+    name = f"{settings.plugin.replace('-', '_')}-{settings.version}"
+    metadata = _DISTRIBUTIONS / name / f"{name}.dist-info" / "METADATA"
+    if not metadata.exists():
+        build.write(metadata, f"Metadata-Version: 2.1\nName: {settings.plugin}\nVersion: {settings.version}\n".encode())
+    return _DISTRIBUTIONS / name
+
+
+def _require(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{value!r} is not valid as {name}: use one of {', '.join(choices)}")
