@@ -171,7 +171,7 @@ def plain_tracing(*, x64: bool, partitionable: bool) -> Iterator[None]:
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.threefry_partitionable(partitionable),
-        _eager_folding(False) if _eager_folding else contextlib.nullcontext(),
+        _eager_folding(False) if _eager_folding is not None else contextlib.nullcontext(),
     ):
         yield
 
@@ -411,3 +411,26 @@ def hook_device_put(hook: Callable[[Any, Any], Any]) -> None:
             return _device_put_impl(x, device=None, **options)
 
     _find("dispatch:", optional=True)._device_put_impl = device_put_impl
+
+
+# Elementwise functions of later JAX
+
+
+def fits_stablehlo(jaxpr: Any, version: str) -> bool:
+    """Whether jaxlib can write this program for METAL in an old StableHLO, and with no composite in it."""
+    text = str(lower_for(jaxpr, "probe", None, "METAL").stablehlo())
+    if "stablehlo.fma" in text:  # jaxlib would print its refusal
+        return False
+    try:
+        return b"composite" not in _serialize(text, version)
+    except (RuntimeError, TypeError):
+        return False
+
+
+def math_implementation(name: str) -> Callable[..., Any] | None:
+    """The float32 array function that later JAX lowers a special function through."""
+    modules = ("lax.special", "lax.trig", "lax.exp_log")
+    return _find(*(f"{module}:{prefix}{name}_impl" for module in modules for prefix in ("", "_")), optional=True)
+
+
+_serialize = _find("lib:xla_client _xla mlir serialize_portable_artifact", optional=True)

@@ -5,7 +5,8 @@ import importlib.util
 
 FAMILIES = (
     "empty", "control_flow", "small_types", "complex_numbers", "fft", "linalg", "constants", "shapes", "indexing",
-    "scatters", "dots", "convolutions", "windows", "reductions", "order", "random", "bits", "elementwise", "nans",
+    "scatters", "dots", "convolutions", "windows", "reductions", "order", "random", "bits", "casts", "newer_jax",
+    "elementwise", "nans",
 )  # fmt: skip
 
 for _family in FAMILIES:
