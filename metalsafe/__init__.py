@@ -1,1 +1,51 @@
-"""Runs JAX on a Mac's GPU with the same result as on the CPU."""
+"""Runs JAX on a Mac's GPU with the same result as on the CPU.
+
+    @metalsafe.jit
+    def step(x): ...
+
+Only the names in `__all__` are public. They load on first use, so that `metalsafe doctor` works where JAX cannot start.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import _metalsafe_boot
+from metalsafe import startup
+from metalsafe.errors import FallbackError, FallbackWarning
+
+if TYPE_CHECKING:
+    from metalsafe.api import configure, explain, jit, on_cpu, scan
+    from metalsafe.hook import disable, enable
+    from metalsafe.report import Report
+    from metalsafe.rewrites.library import rule
+    from metalsafe.run_report import stats
+
+__all__ = [
+    "FallbackError",
+    "FallbackWarning",
+    "Report",
+    "configure",
+    "disable",
+    "enable",
+    "explain",
+    "jit",
+    "on_cpu",
+    "rule",
+    "scan",
+    "stats",
+]
+_MODULES = {"disable": "hook", "enable": "hook", "Report": "report", "rule": "rewrites.library", "stats": "run_report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'metalsafe' has no attribute {name!r}")
+    globals()[name] = found = getattr(importlib.import_module(f"metalsafe.{_MODULES.get(name, 'api')}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+_metalsafe_boot.after_importing_jax(startup.check_installation)

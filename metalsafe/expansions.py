@@ -22,7 +22,13 @@ _KEPT = frozenset({
 })  # fmt: skip
 # The CPU has a lowering of its own, but the generic one gives the same result.
 _SAME_EVERYWHERE = frozenset({"random_gamma", "bcsr_dot_general"})
-_ONE_DEVICE_REDUCTIONS = {"psum": jnp.sum, "psum2": jnp.sum, "psum_invariant": jnp.sum, "pmax": jnp.max, "pmin": jnp.min}
+_ONE_DEVICE_REDUCTIONS = {
+    "psum": jnp.sum,
+    "psum2": jnp.sum,
+    "psum_invariant": jnp.sum,
+    "pmax": jnp.max,
+    "pmin": jnp.min,
+}
 _ONE_DEVICE_MOVES = frozenset({"all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter"})
 _KEY_MOVES = frozenset({
     "concatenate", "transpose", "rev", "pad", "gather", "scatter", "dynamic_slice", "dynamic_update_slice", "select_n",
@@ -79,7 +85,9 @@ def _on_key_data(eqn: Any, key_dtype: Any) -> Callable[..., Any] | None:
         return lambda x: lax.broadcast_in_dim(x, shape, axes)
     if name == "slice":
         strides = params["strides"] and (*params["strides"], *[1] * rank)
-        return lambda x: lax.slice(x, (*params["start_indices"], *[0] * rank), (*params["limit_indices"], *tail), strides)
+        return lambda x: lax.slice(
+            x, (*params["start_indices"], *[0] * rank), (*params["limit_indices"], *tail), strides
+        )
     if name in ("eq", "ne"):
         return lambda x, y: jnp.all(x == y, range(-rank, 0)) if name == "eq" else jnp.any(x != y, range(-rank, 0))
     if name not in _KEY_MOVES and name != "reshape":

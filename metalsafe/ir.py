@@ -23,7 +23,7 @@ Type = tuple[tuple[int, ...], Any]  # shape and dtype
 class Value:
     """An array in a program, and what is known of it before the program runs."""
 
-    __slots__ = ("bounds", "constant", "dtype", "foldable", "maker", "no_nan", "scalar", "shape")
+    __slots__ = ("bounds", "broadcast", "constant", "dtype", "foldable", "maker", "no_nan", "scalar", "shape")
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, maker: "Op | None" = None) -> None:
         self.shape, self.dtype, self.maker = shape, dtype, maker
@@ -31,6 +31,7 @@ class Value:
         self.scalar: Any = None  # the NumPy scalar that every element equals
         self.bounds: tuple[int, int] | None = None  # the least and the greatest that an integer or bool can be
         self.foldable = False  # whether a compiler may work it out from constants alone
+        self.broadcast = False  # whether a compiler may fold it into a broadcast of an array with several axes
         self.no_nan = False
 
     @property

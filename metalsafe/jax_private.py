@@ -39,6 +39,9 @@ shaped_abstractify = _find("core:shaped_abstractify", "api_util:shaped_abstracti
 eval_jaxpr = _find("core:eval_jaxpr")
 backends_are_initialized = _find("xla_bridge:backends_are_initialized")
 default_device = _find("interpreters.pxla:_get_default_device", "interpreters.pxla:get_default_device")
+untraced = _find("core:eval_context")
+check_special = _find("dispatch:check_special")
+_CompiledCallParams = _find("stages:CompiledCallParams")
 _Var = _find("core:Var")
 _Jaxpr = _find("core:Jaxpr")
 _ClosedJaxpr = _find("core:ClosedJaxpr", optional=True) or _Jaxpr
@@ -60,7 +63,7 @@ _MetaTy = _find("pjit:MetaTy", optional=True)
 _lower_pmap = _find("interpreters.pxla:lower_parallel_callable", optional=True)  # pmap is a jit on later JAX
 _compiler = _find("compiler:")
 _make_ir_context = _find("interpreters.mlir:make_ir_context")
-_ir = _find("lib.mlir.ir:")
+_ir = _find("interpreters.mlir:ir")
 _KEY_OPERATIONS = {
     name: _find(f"prng:{name}_impl_base", f"random.prng:{name}_impl_base")
     for name in ("random_seed", "random_split", "random_fold_in", "random_bits")
@@ -273,6 +276,11 @@ def devices_of(holder: Any) -> tuple[Any, ...]:
     return tuple(holder._device_assignment) if isinstance(holder, jax.sharding.Sharding) else ()
 
 
+def is_device_option(sharding: Any) -> bool:
+    """Whether it stands for jit's `device` or `backend`, which move committed arguments too."""
+    return getattr(sharding, "_device_backend", False)
+
+
 def context_mesh(options: dict[str, Any]) -> Any:
     return options.get("ctx_mesh") or options.get("resource_env")
 
@@ -332,6 +340,16 @@ def runner(lowering: Any, executable: Any) -> Callable[..., Sequence[Any]]:
     if constants := constant_arguments(lowering):
         return functools.partial(executable.unsafe_call, *executable.shard_const_args(constants))
     return executable.unsafe_call
+
+
+def python_call(executable: Any, *description: Any) -> Callable[..., Any]:
+    """What `Compiled` calls when an executable has no C++ entry. `description` is what `create_cpp_call` got."""
+    if len(description) == 1:
+        constants = list(executable.shard_const_args(description[0].const_args))
+        params = description[0]._replace(executable=executable, const_args=constants)
+    else:
+        params = _CompiledCallParams(executable, *description)
+    return lambda *arguments, **named: jax.stages.Compiled.call(params, *arguments, **named)[0]
 
 
 def compile_text(text: str, device: Any) -> Callable[[Sequence[Any]], list[Any]]:

@@ -60,9 +60,9 @@ PLUGINS = [
         donates=False,
     ),
 ]
-PLATFORMS = frozenset(plugin.platform for plugin in PLUGINS)
 
 
+@functools.cache
 def plugin_for(platform: str) -> Plugin:
     """The profile of the installed distribution that is nearest to its version, or else the platform's first."""
     candidates = [plugin for plugin in PLUGINS if plugin.platform == platform]

@@ -128,7 +128,9 @@ class Reader(Builder):
         """Adds the operations of one of this module's own array functions."""
         avals = tuple(jax_private.array_type(*value.type) for value in inputs)
         x64 = any(is_wide(aval.dtype) for aval in avals)
-        jaxpr = _traced.get((function, avals, options), lambda: trace(lambda *x: function(*x, *options), avals, x64=x64))
+        jaxpr = _traced.get(
+            (function, avals, options), lambda: trace(lambda *x: function(*x, *options), avals, x64=x64)
+        )
         return self._inline(jaxpr, inputs, site, site.source.name_stack)
 
     def _note_devices(self, *holders: Any) -> None:
@@ -152,7 +154,9 @@ class Reader(Builder):
         if eqn.primitive.name != "xla_pmap":
             return self._inline(body, inputs, site, names)
         inputs = [self._reshape(x, var.aval, site) for x, var in zip(inputs, jax_private.opened(body)[0].invars)]
-        return [self._reshape(x, var.aval, site) for x, var in zip(self._inline(body, inputs, site, names), eqn.outvars)]
+        return [
+            self._reshape(x, var.aval, site) for x, var in zip(self._inline(body, inputs, site, names), eqn.outvars)
+        ]
 
     def _reshape(self, value: Value, aval: Any, site: Site) -> Value:
         return self._apply(lax.reshape, [value], site, stored_type(aval)[0])[0]
@@ -165,7 +169,9 @@ class Reader(Builder):
     def _cond(self, eqn: Any, inputs: list[Value], site: Site) -> list[Value]:
         (index, *operands), branches = inputs, eqn.params["branches"]
         if index.scalar is not None or len(branches) == 1:
-            taken = branches[int(index.scalar) if index.within(0, len(branches) - 1) and index.scalar is not None else -1]
+            taken = branches[
+                int(index.scalar) if index.within(0, len(branches) - 1) and index.scalar is not None else -1
+            ]
             return self._inline(taken, operands, site, site.source.name_stack)
         blocks = [self.block([], functools.partial(self._inline, branch, operands, site, None)) for branch in branches]
         return self._control(eqn, {}, [index], blocks, site)
@@ -203,7 +209,9 @@ class Reader(Builder):
         for index, parameter in enumerate(parameters):
             is_carry = index < carries
             start = operands[index]
-            parameter.bounds = _counter_bounds(start, parameter, body.outputs[index], length) if is_carry else start.bounds
+            parameter.bounds = (
+                _counter_bounds(start, parameter, body.outputs[index], length) if is_carry else start.bounds
+            )
         unroll = min(int(eqn.params["unroll"]) or length, length)
         params = {"length": int(length), "reverse": eqn.params["reverse"], "unroll": unroll, "carries": carries}
         return self._control(eqn, params, operands, [body], site)

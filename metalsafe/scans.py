@@ -35,11 +35,15 @@ def scan_as_loop(build: Pass, op: Op, *, by_gather: bool = False) -> list[Value]
         return [counter, *state]
 
     with build.replacing(op):
-        stacks = [build.call(_zeros, shape=y.shape, dtype=y.dtype)[0] for y in op.outputs[count:]]
+        stacks = [build.call(zeros, shape=y.shape, dtype=y.dtype)[0] for y in op.outputs[count:]]
         state = [constant(zero), *op.inputs[:count], *stacks]
         if trips == 1:
             return steps(length, state[0], state[1:])[1:]
-        parameters = [Value(*state[0].type), *(x.fresh() for x in body.inputs[:count]), *(Value(*y.type) for y in stacks)]
+        parameters = [
+            Value(*state[0].type),
+            *(x.fresh() for x in body.inputs[:count]),
+            *(Value(*y.type) for y in stacks),
+        ]
         parameters[0].bounds = 0, (trips - 1) * unroll
         blocks = [
             build.loop_block([Value(*x.type) for x in state], lambda i, *_: build.call(_below, i, end=trips * unroll)),
@@ -49,7 +53,7 @@ def scan_as_loop(build: Pass, op: Op, *, by_gather: bool = False) -> list[Value]
         return steps(length % unroll, constant(zero + zero.dtype.type(trips * unroll)), results[1:])[1:]
 
 
-def _zeros(*, shape: tuple[int, ...], dtype: Any) -> Any:
+def zeros(*, shape: tuple[int, ...], dtype: Any) -> Any:
     return jnp.zeros(shape, dtype)
 
 
@@ -77,7 +81,9 @@ def _gather_row(xs: Any, row: Any) -> Any:
     if not xs.size:
         return jnp.zeros(xs.shape[1:], xs.dtype)
     numbers = lax.GatherDimensionNumbers(tuple(range(1, xs.ndim)), collapsed_slice_dims=(0,), start_index_map=(0,))
-    return lax.gather(xs, row.reshape(1, 1), numbers, (1, *xs.shape[1:]), mode="promise_in_bounds").reshape(xs.shape[1:])
+    return lax.gather(xs, row.reshape(1, 1), numbers, (1, *xs.shape[1:]), mode="promise_in_bounds").reshape(
+        xs.shape[1:]
+    )
 
 
 def _write_row(stack: Any, y: Any, row: Any) -> Any:

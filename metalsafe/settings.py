@@ -69,7 +69,8 @@ def _parse(name: str, value: Any, label: str) -> Any:
         return value.lower()
     if name == "disable":
         names = value.replace(",", " ").split() if isinstance(value, str) else value or ()
-        if not isinstance(names, Iterable) or not all(isinstance(item, str) for item in (names := list(names))):
+        names = list(names) if isinstance(names, Iterable) else [None]
+        if not all(isinstance(item, str) for item in names):
             raise invalid("names of rules or groups, separated by commas")
         return frozenset(names)
     if name == "probe_timeout":

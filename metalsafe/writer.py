@@ -68,7 +68,12 @@ class _Writer:
         elif op.name == "while":
             (first, [condition]), (second, [body]) = self._close(op.blocks[:1]), self._close(op.blocks[1:])
             inputs, effects = first + second + inputs, frozenset({*condition.effects, *body.effects})
-            params = {"cond_nconsts": len(first), "cond_jaxpr": condition, "body_nconsts": len(second), "body_jaxpr": body}
+            params = {
+                "cond_nconsts": len(first),
+                "cond_jaxpr": condition,
+                "body_nconsts": len(second),
+                "body_jaxpr": body,
+            }
         if op.signature:
             inputs = [self.typed(atom, aval) for atom, aval in zip(inputs, op.signature[0])]
         outputs = [variable(aval) for aval in op.signature[1]] if op.signature else self.define(op.outputs)

@@ -3,6 +3,10 @@
 import importlib
 import importlib.util
 
+from metalsafe.rewrites.registry import rule
+
+__all__ = ["rule"]
+
 FAMILIES = (
     "empty", "control_flow", "small_types", "complex_numbers", "fft", "linalg", "constants", "shapes", "indexing",
     "scatters", "dots", "convolutions", "windows", "reductions", "order", "random", "bits", "casts", "newer_jax",

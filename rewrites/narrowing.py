@@ -56,4 +56,6 @@ def _from_bits(bits: Any) -> Any:
     rebased = exponent - (1023 - 127)
     special = jnp.where(exponent == 0x7FF, fraction, np.uint32(0)) | np.uint32(0x7F800000)
     size = jnp.where(rebased >= 255, special, (rebased.astype(np.uint32) << 23) | fraction)
-    return lax.bitcast_convert_type(jnp.where(rebased <= 0, np.uint32(0), size) | (high & np.uint32(1 << 31)), np.float32)
+    return lax.bitcast_convert_type(
+        jnp.where(rebased <= 0, np.uint32(0), size) | (high & np.uint32(1 << 31)), np.float32
+    )

@@ -123,7 +123,9 @@ def rule(
             if title in RULES:
                 raise ValueError(f"there is already a rule named {title}")
             cured = target if isinstance(target, Defect) else _own_defect(title, target, when)
-            new = Rule(title, function, cured, kind, evidence, group, optional, again, example, near_miss, _keywords(function))
+            new = Rule(
+                title, function, cured, kind, evidence, group, optional, again, example, near_miss, _keywords(function)
+            )
             RULES[title] = new
             cured.rules.append(new)
         if cured.everywhere:

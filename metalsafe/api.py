@@ -1,0 +1,180 @@
+"""The functions that users call."""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from metalsafe import hook, jax_private, marks, settings, startup
+
+if TYPE_CHECKING:
+    from metalsafe.report import Report
+
+_scans: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def jit(fun: Callable[..., Any] | None = None, *positional: Any, **options: Any) -> Any:
+    """`jax.jit`, with all of its options, for a function that must run right on an Apple GPU.
+
+    @metalsafe.jit
+    def step(x): ...
+
+    @metalsafe.jit(static_argnums=0)
+    def repeat(n, x): ...
+    """
+    if fun is None:
+        return lambda fun: jit(fun, *positional, **options)
+    if not callable(fun):
+        raise TypeError(f"Expected a callable value, got {fun!r}")
+    settings.current()  # a bad value is best reported here
+    hook.install()
+    options.pop("inline", None)  # an inlined call would lose its mark
+    jitted = jax.jit(_marked(fun), *positional, **options)
+    for name in ("__name__", "__qualname__"):
+        setattr(jitted, name, getattr(fun, name, _name(fun)))
+    jitted.__wrapped__ = fun
+    return jitted
+
+
+def _name(fun: Any) -> str:
+    return _name(fun.func) if isinstance(fun, functools.partial) else getattr(fun, "__name__", type(fun).__name__)
+
+
+def _marked(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """The function under a marked name. JAX caches by function, so a plain one keeps its wrapper for next time."""
+    known = fun.__dict__.get("_metalsafe_marked") if inspect.isfunction(fun) else None
+    if known is not None and known.__wrapped__ is fun:
+        return known
+
+    @functools.wraps(fun, updated=())
+    def marked(*arguments: Any, **named: Any) -> Any:
+        return fun(*arguments, **named)
+
+    marked.__name__ = _name(fun) + marks.SAFE
+    if inspect.isfunction(fun):
+        fun.__dict__["_metalsafe_marked"] = marked
+    return marked
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    _split_transpose: bool = False,
+) -> tuple[Any, Any]:
+    """`jax.lax.scan`, for a loop that must run right on an Apple GPU.
+
+    total, running = metalsafe.scan(lambda total, x: (total + x, total + x), 0.0, jnp.arange(5.0))
+    """
+    if not callable(f):
+        raise TypeError("metalsafe.scan: f must be callable")
+    options = {"length": length if length is None else int(length), "reverse": bool(reverse), "unroll": unroll}
+    options |= {"_split_transpose": True} if _split_transpose else {}
+    try:
+        if (scanner := _scans.get(key := f)) is None or scanner.body() is not f:
+            scanner = _scans[key] = _scanner(weakref.ref(f))
+    except TypeError:  # it cannot be hashed, or weakly referred to
+        scanner = _scanner(lambda: f)
+    return scanner(init, xs, (tuple(options.items()), type(unroll)))
+
+
+def _scanner(body: Callable[[], Any]) -> Any:
+    def scan(init: Any, xs: Any, options: Any) -> Any:
+        return jax.lax.scan(lambda carry, x: body()(carry, x), init, xs, **dict(options[0]))
+
+    scanner = jit(scan, static_argnums=2)
+    scanner.body = body
+    return scanner
+
+
+def on_cpu(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs one function on the CPU, with no warning, also inside a jitted one.
+
+        values = metalsafe.on_cpu(jnp.linalg.eigvalsh)(matrix)
+
+    It is traced, as by `jit`. Arrays and floats are its arguments; all others, such as ints and strings, are static.
+    """
+    if not callable(fun):
+        raise TypeError(f"Expected a callable value, got {fun!r}")
+
+    def pinned(layout: Any, arrays: list[Any]) -> Any:
+        tree, statics = layout
+        remaining = iter(arrays)
+        arguments, named = tree.unflatten(next(remaining) if item is None else item[0] for item in statics)
+        return fun(*arguments, **named)
+
+    pinned.__name__ = _name(fun) + marks.ON_CPU
+    hook.install()
+    jitted = jax.jit(pinned, static_argnums=0)
+
+    @functools.wraps(fun, updated=())
+    def call(*arguments: Any, **named: Any) -> Any:
+        leaves, tree = jax.tree.flatten((arguments, named))
+        traced = [isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex) for leaf in leaves]
+        statics = tuple(None if is_traced else (leaf, type(leaf)) for leaf, is_traced in zip(leaves, traced))
+        return jitted((tree, statics), [leaf for leaf, is_traced in zip(leaves, traced) if is_traced])
+
+    return call
+
+
+def explain(fun: Callable[..., Any], **options: Any) -> Callable[..., "Report"]:
+    """Says which rules would fire and where each part would run, without running anything. It needs no GPU.
+
+        print(metalsafe.explain(step)(params, batch))
+
+    `options` are those of `jit`, such as `static_argnums`. A function that is already jitted keeps its own.
+    """
+    if not callable(fun):
+        raise TypeError(f"Expected a callable value, got {fun!r}")
+
+    def explained(*arguments: Any, **named: Any) -> "Report":
+        from metalsafe import routing
+
+        if jax_private.MISSING:
+            raise RuntimeError(f"metalsafe cannot read programs, since this JAX has moved {jax_private.MISSING[0]}")
+        jitted = (
+            fun if hasattr(fun, "trace") and hasattr(fun, "eval_shape") and not options else jax.jit(fun, **options)
+        )
+        device = jax_private.default_device()
+        gpu = device if device.platform in startup.APPLE_PLATFORMS else None
+        return routing.report_for(jitted.trace(*arguments, **named).jaxpr, marks.unmarked(_name(fun)), gpu)
+
+    return explained
+
+
+def configure(**changes: Any) -> contextlib.AbstractContextManager[None]:
+    """Changes settings, by the names of their environment variables in lower case, for the whole process.
+
+        metalsafe.configure(fallback="error", disable=["nan"])
+
+    In a `with` statement, the change lasts until its end. Functions already called are compiled again.
+    """
+    before = settings.current()
+    after = settings.changed(before, changes)
+    if after.disable:
+        import metalsafe.rewrites.library  # noqa: F401 (it registers the rules)
+        from metalsafe.rewrites.registry import switched_off
+
+        switched_off(after.disable)
+    _use(after)
+    undo = contextlib.ExitStack()
+    undo.callback(_use, before)
+    return undo  # type: ignore[return-value]
+
+
+def _use(chosen: settings.Settings) -> None:
+    from metalsafe import run_report  # noqa: F401 (it writes the report at exit)
+    from metalsafe.fallbacks import notices
+
+    if chosen != settings.current():
+        settings.use(chosen)
+        hook.forget_programs()
+        notices.forget()

@@ -1,0 +1,82 @@
+"""Takes a jaxpr through the whole engine: read, repair, place and plan."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from metalsafe.fallbacks import preparation
+from metalsafe.fallbacks.callbacks import block_calls, has_effects
+from metalsafe.fallbacks.code import GpuCode
+from metalsafe.fallbacks.grouping import Group, Where
+from metalsafe.fallbacks.placement import Placer
+from metalsafe.fallbacks.planner import Planner, gpu_stage
+from metalsafe.fallbacks.speculation import ScansThatCallBack
+from metalsafe.fallbacks.steps import Step
+from metalsafe.guard import guard
+from metalsafe.ir import Block, Op
+from metalsafe.passes import Pass
+from metalsafe.reader import Reader
+from metalsafe.report import Report
+from metalsafe.rewrites.repair import Repair, repair
+from metalsafe.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A program that is ready to be lowered. It has `code` if JAX can run it as one GPU program, or else a `plan`."""
+
+    block: Block  # takes the jaxpr's arguments, and then `bound`
+    bound: list[Any]
+    planner: Planner
+    report: Report
+    code: GpuCode | None = None
+    plan: Step | None = None
+
+
+def read(jaxpr: Any, platform: str, *, pinned: bool = False, prefers_cpu: bool = True) -> tuple[Block, set[Any]]:
+    """The program, and the devices that it names. Where it differs by platform it is the CPU's, as promised."""
+    reader = Reader(("cpu", platform) if prefers_cpu else (platform,))
+    block = reader.read(jaxpr, pinned=pinned)
+    return (Pass().run(block) if any(op.blocks for op in block.ops) else block), reader.devices
+
+
+def prepare(block: Block, target: Target, name: str, announce: Callable[[Step], None]) -> Program:
+    block, bound = preparation.hoist_constants(block)
+    planner = Planner(target, name, announce, has_effects=any(map(has_effects, block.ops)))
+    report = functools.partial(Report, name, target.profile.plugin)
+    cpu_seconds = target.machine.cpu_call + target.machine.all_on_cpu(block)
+    if target.settings.placement == "cpu":
+        plan = planner.on_cpu(block, {}, cpu_seconds, "METALSAFE_PLACEMENT=cpu")
+        return Program(block, bound, planner, report(plan.stages()), plan=plan)
+    if calls_back := block_calls(block):
+        block = ScansThatCallBack().run(block)
+    block, repaired = _repaired(block, target)
+    placer = Placer(target, repaired, {})
+    whole = Group(Where.GPU, block.ops)
+    has_choice = repaired.blocked or calls_back or (repaired.optional and target.weighs_costs)
+    one_program = not has_choice or [group.where for group in placer.layout(block).groups] == [Where.GPU]
+    if one_program and not calls_back and not bound and _has_plain_boundary(block, planner):
+        code = GpuCode(block, target, name, repaired)
+        if not (faults := guard.known_faults(code)):
+            stage = gpu_stage(code, placer.group_seconds(whole), placer.chosen_for_gpu(whole))
+            return Program(block, bound, planner, report([stage], cpu_seconds), code=code)
+        placer = Placer(target, repaired, faults)
+    plan = planner.placed(block, placer)
+    return Program(block, bound, planner, report(plan.stages(), cpu_seconds), plan=plan)
+
+
+def _repaired(block: Block, target: Target) -> tuple[Block, Repair]:
+    repaired = repair(block, target.profile)
+    if repaired.blocked and (folded := preparation.fold_blocked_constants(block, repaired.blocked, target)):
+        block, repaired = folded, repair(folded, target.profile)
+    costly: set[Op] = {*repaired.blocked, *(repaired.optional if target.weighs_costs else ())}
+    if costly:
+        preparation.lift_invariants(block, costly)
+    return block, repaired
+
+
+def _has_plain_boundary(block: Block, planner: Planner) -> bool:
+    """Whether the GPU takes and gives the program's arrays as they are. Parts would not match JAX's arguments."""
+    profile, values = planner.target.profile, (*block.inputs, *block.outputs)
+    return all(profile.holds(value.dtype) and planner.mover.is_plain(value.dtype) for value in values)

@@ -1,0 +1,1 @@
+"""Survives the defects that nobody knows yet, and remembers them."""

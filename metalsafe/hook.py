@@ -1,0 +1,162 @@
+"""Steps between JAX and its compiler, for marked functions or for all. It is reached only on a cache miss."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from metalsafe import jax_private, marks, settings, startup
+
+_EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_, jax.dtypes.float0)))
+
+_lock = threading.Lock()
+_installed = False
+_enabled = False
+# For each jaxpr, its lowerings by device and options. They go when JAX's own caches drop the jaxpr.
+_lowerings: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    global _installed
+    startup.check_installation()
+    with _lock:
+        if _installed:
+            return
+        _installed = True
+    if jax_private.MISSING:
+        startup.use_cpu(
+            f"this JAX has moved {', '.join(jax_private.MISSING)}. Upgrade metalsafe, or use an earlier JAX"
+        )
+        return
+    jax_private.hook_lowering(_lower)
+    jax_private.hook_pmap(_lower_pmap)
+    jax_private.hook_device_put(_device_for)
+
+
+def enable() -> None:
+    """Sends all of JAX through metalsafe, eager operations included, as METALSAFE=1 does."""
+    if settings.current().report:
+        import metalsafe.run_report  # noqa: F401 (it writes the report, even of a run that compiles nothing)
+    install()
+    _switch(True)
+
+
+def disable() -> None:
+    """Undoes `enable`. `metalsafe.jit` and `metalsafe.scan` still work."""
+    _switch(False)
+
+
+def _switch(on: bool) -> None:
+    global _enabled
+    if on != _enabled:
+        _enabled = on
+        forget_programs()
+
+
+def forget_programs() -> None:
+    """Drops every compiled program, so that a change of rules or settings applies to functions already called."""
+    if _lowerings or jax_private.backends_are_initialized is None or jax_private.backends_are_initialized():
+        _lowerings.clear()
+        jax.clear_caches()
+    if "metalsafe.target" in sys.modules:
+        sys.modules["metalsafe.target"].forget_targets()
+
+
+def _lower(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any:
+    marked = marks.is_marked(options["name"]) or marks.holds_mark(jaxpr)
+    if not (marked or _enabled) or (wish := _wish(arguments, jaxpr, options)) is None:
+        return None
+    device, platform, committed = wish
+    if not marked and platform not in startup.APPLE_PLATFORMS:
+        return None
+    # JAX's own lowering also depends on how each argument is placed.
+    key = (wish, *options.values(), *map(jax_private.placement_of, arguments), jax.config.jax_enable_x64)
+    known = _lowerings.setdefault(jaxpr, {})
+    if key not in known:
+        from metalsafe import routing  # the engine loads only where it has work
+
+        call = routing.Call(arguments, jaxpr, options, device, platform, committed, _enabled)
+        known.setdefault(key, routing.lowering_for(call))
+    return known[key]
+
+
+def _wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple[Any, str, bool] | None:
+    """The device and platform that the user wants, and whether that commits the results. None for several."""
+    explicit = (*options["in_shardings"], *options["out_shardings"], jax_private.context_mesh(options))
+    named = {
+        device for item in explicit if item is not jax_private.UNSPECIFIED for device in jax_private.devices_of(item)
+    }
+    overrides = any(map(jax_private.is_device_option, explicit)) if named else False
+    for argument, aval in () if overrides else zip(arguments, jaxpr.in_avals):
+        sharding, committed = jax_private.placement_of(argument)
+        if committed:
+            devices = jax_private.devices_of(sharding)
+            # An array that could not live on the GPU says nothing of where the user wants the work.
+            if len(devices) != 1 or not _must_leave(getattr(aval, "dtype", None), _apple_default() or devices[0]):
+                named.update(devices)
+    platforms = options["lowering_platforms"]
+    if len(named) > 1 or len(platforms or ()) > 1:
+        return None
+    device = next(iter(named)) if named else jax_private.default_device()
+    if platforms and platforms[0] != device.platform:
+        return None, platforms[0], False
+    if getattr(options["lowering_parameters"], "for_export", False) and device.platform not in startup.APPLE_PLATFORMS:
+        return None
+    return device, device.platform, bool(named)
+
+
+def _apple_default() -> Any:
+    device = jax_private.default_device()
+    return device if device.platform in startup.APPLE_PLATFORMS else None
+
+
+def _must_leave(dtype: Any, device: Any, *, stored: bool = False) -> bool:
+    """Whether this is an Apple GPU whose programs cannot hold the type; with `stored`, nor its buffers."""
+    if device.platform not in startup.APPLE_PLATFORMS or not isinstance(dtype, np.dtype) or dtype in _EVERYWHERE:
+        return False
+    from metalsafe.profiles import plugin_for
+
+    plugin = plugin_for(device.platform)
+    return dtype.name not in plugin.dtypes and not (stored and dtype.name in plugin.stored_dtypes)
+
+
+def _lower_pmap(jaxpr: Any, options: dict[str, Any]) -> Any:
+    lowering = _lower(jax_private.placeholders(jaxpr), jaxpr, options)
+    return lowering and _PmapLowering(lowering)
+
+
+class _PmapLowering:
+    """Hides JAX's jit executable from pmap, whose C++ dispatch would take it for one of its own."""
+
+    fingerprint = None
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def compile(self, *options: Any, **named: Any) -> "_PmapLowering":
+        return _PmapLowering(self._inner.compile(*options, **named))
+
+    def unsafe_call(self, *arguments: Any) -> Any:
+        return self._inner.unsafe_call(*arguments)
+
+
+def _device_for(x: Any, wanted: Any) -> Any:
+    """The CPU, for an array that the GPU cannot hold."""
+    dtype = getattr(x, "dtype", None) if type(x) not in (float, complex) else np.dtype(type(x))
+    if not _enabled or not isinstance(dtype, np.dtype) or dtype in _EVERYWHERE:
+        return None
+    if wanted is None and isinstance(x, jax.Array):
+        return None
+    devices = (wanted,) if isinstance(wanted, jax.Device) else jax_private.devices_of(wanted)
+    if len(devices) > 1 or (wanted is not None and not devices):
+        return None
+    device = devices[0] if devices else jax_private.default_device()
+    leaves = _must_leave(jax.dtypes.canonicalize_dtype(dtype), device, stored=bool(devices))
+    return jax.local_devices(backend="cpu")[0] if leaves else None

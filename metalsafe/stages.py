@@ -1,0 +1,36 @@
+"""Describes parts of a program for a report, in plain data that keeps no program alive."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+from metalsafe.fallbacks import costs
+from metalsafe.ir import Op
+from metalsafe.places import Place, place_of
+from metalsafe.report import Note, Stage
+from metalsafe.rewrites.rewriter import Firing
+
+
+def stage_of(kind: str, device: str, ops: Sequence[Op], seconds: float, notes: list[Note]) -> Stage:
+    work = {op: costs.flops(op) for op in ops}
+    heaviest = max(work, key=work.__getitem__, default=None)
+    place = notes[0].place if notes and (device != "GPU" or not heaviest) else heaviest and place_of(heaviest)
+    count = sum(1 for op in ops for _ in op.walk())
+    return Stage(kind, device, count, sum(work.values()), seconds, place, notes)
+
+
+def notes_on(reasons: Mapping[Op, str]) -> list[Note]:
+    """One note for each place and kind of reason, naming its heaviest operation."""
+    notes: dict[tuple[Place, str], tuple[float, Note]] = {}
+    for op, reason in reasons.items():
+        note, work = Note(op.name, place_of(op), reason, bool(op.site and op.site.pinned)), costs.flops(op)
+        key = note.place, reason.partition(" (")[0]
+        if key not in notes or work > notes[key][0]:
+            notes[key] = work, note
+    return [note for _, note in notes.values()]
+
+
+def rules_of(firings: Sequence[Firing]) -> collections.Counter[tuple[str, Place]]:
+    """How many of the user's operations each rule repaired, by place."""
+    unique = dict.fromkeys((firing.rule.name, firing.origin) for firing in firings)
+    places = {origin: place_of(origin) for origin in {origin for _, origin in unique}}
+    return collections.Counter((name, places[origin]) for name, origin in unique)

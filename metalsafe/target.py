@@ -1,0 +1,64 @@
+"""What a program is compiled for: the devices, the plugin's profile, the settings and what was learned here."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+import metalsafe.rewrites.library  # noqa: F401 (it registers the rules)
+from metalsafe import installation, profiles, settings
+from metalsafe.fallbacks.costs import Machine
+from metalsafe.guard import selftest_results
+from metalsafe.guard.store import Store, open_store
+from metalsafe.profiles import Profile
+from metalsafe.rewrites.registry import switched_off
+from metalsafe.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
+    profile: Profile
+    settings: Settings
+    machine: Machine
+    gpu: Any  # None where a program is only lowered or explained
+    store: Store | None  # None where the guard is off, or there is nothing to guard
+
+    @functools.cached_property
+    def cpu(self) -> Any:
+        try:
+            return jax.local_devices(backend="cpu")[0]
+        except RuntimeError as error:
+            raise RuntimeError(
+                "metalsafe needs the CPU backend, which JAX_PLATFORMS leaves out. Import metalsafe before JAX "
+                f"computes anything, or run: export JAX_PLATFORMS={self.profile.data.platform},cpu"
+            ) from error
+
+    @property
+    def weighs_costs(self) -> bool:
+        """Whether work that the GPU could do may go to the CPU for being faster there."""
+        return self.settings.placement == "auto" and self.settings.fallback != "error"
+
+
+def target_for(platform: str, gpu: Any) -> Target:
+    macos = installation.macos_version()
+    return _target(platform, gpu, macos, settings.current())
+
+
+@functools.lru_cache(maxsize=16)
+def _target(platform: str, gpu: Any, macos: tuple[int, int] | None, chosen: Settings) -> Target:
+    plugin = profiles.plugin_for(platform)
+    store = open_store(plugin.distribution, chosen) if gpu is not None and chosen.guard != "off" else None
+    failed, machine = selftest_results.load(store)
+    profile = Profile(
+        plugin,
+        macos[0] if macos else None,
+        disabled_rules=switched_off(chosen.disable),
+        failed_rules=failed,
+        narrows=chosen.float64 == "float32",
+    )
+    return Target(profile, chosen, machine, gpu, store)
+
+
+def forget_targets() -> None:
+    _target.cache_clear()

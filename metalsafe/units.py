@@ -1,0 +1,27 @@
+"""Figures as people read them."""
+
+from collections.abc import Sequence
+
+
+def _scaled(amount: float, units: Sequence[str]) -> str:
+    for unit in units[:-1]:
+        if amount < 999.5:
+            return f"{amount:.{2 if amount < 10 else 3}g} {unit}"
+        amount /= 1000
+    return f"{amount:,.0f} {units[-1]}" if amount >= 10 else f"{amount:.2g} {units[-1]}"
+
+
+def seconds_text(seconds: float) -> str:
+    return _scaled(max(seconds * 1e6, 0.1), ("us", "ms", "s"))
+
+
+def bytes_text(count: float) -> str:
+    return _scaled(count, ("B", "kB", "MB", "GB"))
+
+
+def flops_text(count: float) -> str:
+    return _scaled(count, ("flop", "kflop", "Mflop", "Gflop", "Tflop"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
