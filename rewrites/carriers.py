@@ -38,6 +38,10 @@ class Carrier(abc.ABC):
         operation's primitive, parameters and types, by which it is cached.
         """
 
+    def decompose(self, op: Op) -> Callable[..., Any] | None:
+        """For an operation with no translation, an array function of wholes whose operations have one."""
+        return None
+
 
 class Carry(Pass):
     """Gives a block that takes and gives parts. An operation with no translation gets wholes, and so stays blocked."""
@@ -49,21 +53,22 @@ class Carry(Pass):
         self.translated: list[Op] = []
         self._carrier = carrier
         self._parts: dict[Value, Sequence[Value]] = {}
+        self._decomposed: Op | None = None  # the user's operation whose pieces are being carried
 
     def run(self, block: Block) -> Block:
         return self._block(block)
 
     def _block(self, block: Block) -> Block:
-        def build(*parameters: Value) -> list[Value]:
-            self._define(block.inputs, parameters)
-            for op in block.ops:
-                self._define(op.outputs, self._operation(op))
-            return self._flat(block.outputs)
-
         inputs: list[Value] = []
         for value in block.inputs:
             inputs += [Value(value.shape, dtype) for dtype in self._carrier.parts(value.dtype)] or [value.fresh()]
-        return self.block(inputs, build)
+        return self.block(inputs, lambda *parameters: self._inline(block, parameters))
+
+    def _inline(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+        self._define(block.inputs, arguments)
+        for op in block.ops:
+            self._define(op.outputs, self._operation(op))
+        return self._flat(block.outputs)
 
     def _count(self, value: Value) -> int:
         return len(self._carrier.parts(value.dtype)) or 1
@@ -83,7 +88,7 @@ class Carry(Pass):
 
     def _operation(self, op: Op) -> Sequence[Value]:
         inputs = self._flat(op.inputs)
-        with self.replacing(op):
+        with self.replacing(self._decomposed or op):
             if op.blocks:
                 params = op.params
                 if op.name == "scan":
@@ -92,20 +97,42 @@ class Carry(Pass):
             if not any(self._carrier.parts(value.dtype) for value in (*op.inputs, *op.outputs)):
                 return self.add(self.copy(op, inputs))
             if (block := self._translation(op, inputs)) is not None:
-                self.translated.append(op.origin or op)
+                if not self._decomposed:
+                    self.translated.append(op.origin or op)
                 return self.splice(block, inputs)
+            if (block := self._decomposition(op)) is not None:
+                return self._carry_decomposition(op, block, inputs)
             results = self.add(self.copy(op, [self._whole(value) for value in op.inputs]))
             return [part for result in results for part in self._split(result)]
 
+    def _decomposition(self, op: Op) -> Block | None:
+        function = None if _is_untouchable(op) else self._carrier.decompose(op)
+        if function is None:
+            return None
+        x64 = any(is_wide(value.dtype) for value in (*op.inputs, *op.outputs))
+        key = ("wholes", type(self._carrier), op.primitive, *op.params.items())
+        return template(function, [value.type for value in op.inputs], key, x64=x64)
+
+    def _carry_decomposition(self, op: Op, block: Block, inputs: Sequence[Value]) -> Sequence[Value]:
+        outer = self._decomposed
+        if not outer:
+            self.translated.append(op.origin or op)
+        self._decomposed = outer or op
+        try:
+            return self._inline(block, inputs)
+        finally:
+            self._decomposed = outer
+
     def _translation(self, op: Op, inputs: Sequence[Value]) -> Block | None:
-        untouchable = op.effects or op.signature or op.name in CALLBACKS or (op.site and op.site.pinned)
-        function = None if untouchable else self._carrier.translate(op)
+        function = None if _is_untouchable(op) else self._carrier.translate(op)
         if function is None:
             return None
 
         def on_flat(*flat: Any) -> Any:
             parts = iter(flat)
-            groups = [tuple(next(parts) for _ in self._carrier.parts(value.dtype)) or next(parts) for value in op.inputs]
+            groups = [
+                tuple(next(parts) for _ in self._carrier.parts(value.dtype)) or next(parts) for value in op.inputs
+            ]
             return function(*groups)
 
         types = tuple(value.type for value in (*op.inputs, *op.outputs))
@@ -124,6 +151,10 @@ class Carry(Pass):
 
     def _split(self, value: Value) -> Sequence[Value]:
         return self.call(_split, value, carrier=type(self._carrier)) if self._carrier.parts(value.dtype) else [value]
+
+
+def _is_untouchable(op: Op) -> bool:
+    return bool(op.effects or op.signature or op.name in CALLBACKS or (op.site and op.site.pinned))
 
 
 @functools.cache
