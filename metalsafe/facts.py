@@ -46,7 +46,7 @@ def _describe_result(op: Op, result: Value) -> None:
         low, high = limits(result.dtype)
         if low <= bounds[0] <= bounds[1] <= high:  # or else it may wrap around
             result.bounds = bounds
-            if bounds[0] == bounds[1]:
+            if bounds[0] == bounds[1] and op.name != "optimization_barrier":  # which is there to hide that
                 result.scalar = result.dtype.type(bounds[0])
 
 

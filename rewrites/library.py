@@ -8,7 +8,8 @@ from metalsafe.rewrites.registry import rule
 __all__ = ["rule"]
 
 FAMILIES = (
-    "empty", "control_flow", "small_types", "complex_numbers", "fft", "linalg", "constants", "shapes", "indexing",
+    "empty", "bool_updates", "control_flow", "small_types", "complex_numbers", "fft", "linalg", "constants", "shapes",
+    "slices", "indexing",
     "scatters", "dots", "convolutions", "windows", "reductions", "order", "random", "bits", "casts", "newer_jax",
     "elementwise", "nans",
 )  # fmt: skip
