@@ -58,6 +58,7 @@ _batched_device_put = _find("lib:xla_client batched_device_put")
 _KeyArray = _find("prng:PRNGKeyArray", "random.prng:PRNGKeyArray")
 _enable_x64 = _find("config:enable_x64")
 _eager_folding = _find("config:eager_constant_folding", optional=True)
+_context_names = _find("config:jaxpr_eqn_ctx_names", optional=True)
 _debug_info = _find("api_util:debug_info", optional=True)
 _MetaTy = _find("pjit:MetaTy", optional=True)
 _lower_pmap = _find("interpreters.pxla:lower_parallel_callable", optional=True)  # pmap is a jit on later JAX
@@ -97,6 +98,13 @@ def variable(aval: Any) -> Any:
 def _equation_context(partitionable: bool) -> Any:
     with jax.threefry_partitionable(partitionable):
         return _new_equation([], [], None, {}, frozenset()).ctx
+
+
+def is_partitionable(eqn: Any) -> bool:
+    """Which threefry stream was chosen where this equation was traced."""
+    if _context_names is None:
+        return eqn.ctx.threefry_partitionable
+    return eqn.ctx.configs[_context_names().index("jax_threefry_partitionable")]
 
 
 def equation(

@@ -63,7 +63,7 @@ class Reader(Builder):
             source = eqn.source_info
             if names is not None and names.stack:
                 source = source.replace(name_stack=names + source.name_stack)
-            site = Site(source, caller, eqn.ctx.threefry_partitionable, caller is not None and caller.pinned)
+            site = Site(source, caller, jax_private.is_partitionable(eqn), caller is not None and caller.pinned)
             values.update(zip(eqn.outvars, self._equation(eqn, [read(atom) for atom in eqn.invars], site)))
         return [read(atom) for atom in jaxpr.outvars]
 
