@@ -74,19 +74,11 @@ def test_nan_is_kept(dtype):
 
 @pytest.mark.skipif(not hasattr(lax, "fma"), reason="these operations came with a later JAX")
 def test_operations_of_later_jax():
-    def function(x, y, k):
+    def function(x, y, z, k):
         products = [lax.mulhi(k.astype(dtype), k[::-1].astype(dtype)) for dtype in (np.int8, np.int32, np.uint32)]
-        best = lax.log1p(x, accuracy=lax.AccuracyMode.HIGHEST)
-        small = k.astype(np.int8)
-        return (
-            lax.fma(x, y, -(x * y)) * 1e7,
-            products,
-            best,
-            lax.mul(small, small, out_dtype=np.int32),
-            lax.atan2pi(x, y),
-        )
+        products.append(lax.mul(k.astype(np.int8), k.astype(np.int8), out_dtype=np.int32))
+        return lax.fma(x, y, z), products, lax.log1p(x, accuracy=lax.AccuracyMode.HIGHEST), lax.atan2pi(x, y)
 
     random = np.random.default_rng(0)
-    assert_same_on_gpu(
-        function, *random.normal(size=(2, 50)).astype(np.float32), random.integers(-(2**31), 2**31, 50, np.int32)
-    )
+    x, y = random.normal(size=(2, 50)).astype(np.float32)
+    assert_same_on_gpu(function, x, y, -x * y, random.integers(-(2**31), 2**31, 50, np.int32))

@@ -1,0 +1,22 @@
+"""Compares random programs on the emulated GPU with the CPU, and prints each fault as a small Python program.
+
+A program is "unsettled" if it differs only where rounding, or what JAX leaves to the backend, decides the result,
+and "invalid" if the CPU cannot run it either. Neither is a fault. The exit status is 1 after any fault.
+"""
+
+import argparse
+import sys
+
+from .runner import report, results
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=100, help="how many programs to run")
+    parser.add_argument("--first", type=int, default=0, help="the number of the first, to repeat one or to go on")
+    parser.add_argument("--macos", type=int, default=15, choices=(14, 15))
+    parser.add_argument("--disable", default="", metavar="RULES", help="rules or groups to switch off")
+    parser.add_argument("--attempts", type=int, default=120, help="how many smaller programs to try after a fault")
+    options = parser.parse_args()
+    numbers = range(options.first, options.first + options.count)
+    sys.exit(not report(results(options.seed, numbers, options.macos, options.disable, options.attempts)))

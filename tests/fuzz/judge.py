@@ -1,0 +1,92 @@
+"""Runs one program on the CPU and through metalsafe, and names what happened."""
+
+import dataclasses
+import re
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import metalsafe
+from metalsafe import jax_private
+from metalsafe.emulator import MacWouldCrash
+from metalsafe.guard.comparison import differing
+
+from .noise import Noisy
+from .program import Program
+
+NOISY_RUNS = 16  # each tips a value on a discontinuity over it about half the time
+FAULTS = ("wrong", "error", "crash")
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """`kind` is one of the faults, "right", "unsettled" (differs only where it may) or "invalid" (the CPU fails)."""
+
+    kind: str
+    detail: str = ""
+    fallbacks: frozenset[str] = frozenset()
+
+    def is_like(self, other: "Outcome") -> bool:
+        def gist(outcome: Outcome) -> str:
+            return "" if outcome.kind == "wrong" else re.sub(r"\d+", "", outcome.detail)[:40]
+
+        return self.kind == other.kind and gist(self) == gist(other)
+
+
+def on_cpu(program: Program) -> list[Any]:
+    with jax_private.x64(program.x64), jax.default_device(jax.devices("cpu")[0]):
+        function, arguments = program.load()
+        return jax.block_until_ready(jax.tree.leaves(jax.jit(function)(*arguments)))
+
+
+def judge(program: Program) -> Outcome:
+    with warnings.catch_warnings(record=True) as caught, jax_private.x64(program.x64):
+        warnings.simplefilter("always")
+        try:
+            expected = on_cpu(program)
+        except Exception as error:
+            return Outcome("invalid", _first_line(error))
+        function, arguments = program.load()
+        try:
+            actual = jax.block_until_ready(jax.tree.leaves(metalsafe.jit(function)(*arguments)))
+        except Exception as error:
+            return Outcome("crash" if isinstance(error, MacWouldCrash) else "error", _first_line(error))
+        kind, detail = _compare(program, actual, expected)
+    told = [item.message for item in caught if isinstance(item.message, metalsafe.FallbackWarning)]
+    return Outcome(kind, detail, frozenset(f"{warning.operation}: {warning.reason}" for warning in told))
+
+
+def _compare(program: Program, actual: list[Any], expected: list[Any]) -> tuple[str, str]:
+    for name, got, want in zip(program.results, actual, expected, strict=True):
+        if (got.shape, got.dtype, got.weak_type) != (want.shape, want.dtype, want.weak_type):
+            return "wrong", f"{name} is {got.aval} instead of {want.aval}"
+    wrong = [differs(got, want) for got, want in zip(actual, expected)]
+    if not any(mask.any() for mask in wrong):
+        return "right", ""
+    with jax.default_device(jax.devices("cpu")[0]):
+        function, arguments = program.load()
+        jaxpr = jax.make_jaxpr(function)(*arguments)
+        for seed in (None, *range(NOISY_RUNS)):
+            others = Noisy(seed).run(jaxpr, arguments)
+            wrong = [mask & ~differs(other, want, 0.5) for mask, other, want in zip(wrong, others, expected)]
+            if not any(mask.any() for mask in wrong):
+                return "unsettled", ""
+    name, mask, got, want = next(case for case in zip(program.results, wrong, actual, expected) if case[1].any())
+    at = tuple(np.argwhere(mask)[0].tolist())
+    return "wrong", f"{name} at {at} is {np.asarray(got)[at]} instead of {np.asarray(want)[at]} ({mask.sum()} differ)"
+
+
+def differs(got: Any, want: Any, slack: float = 1) -> Any:
+    """Where integers are not equal, floats not close, or NaNs and infinities not the same."""
+    got, want = np.asarray(got), np.asarray(want)
+    wrong = differing(got, want, slack)
+    if jnp.issubdtype(want.dtype, jnp.inexact):  # only some backends flush subnormals
+        wrong = wrong & ~(np.maximum(abs(got), abs(want)) <= jnp.finfo(want.dtype).tiny)
+    return np.asarray(wrong)
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
