@@ -58,7 +58,7 @@ class Rewriter(Pass):
                 self._firings.append(Firing(rule, op.origin))
                 return results
         if not defect.everywhere:
-            op.blocked = self._profile.refusal(op) or f"{self._profile.plugin} {defect.symptom}"
+            op.blocked = self._profile.type_refusal(op) or f"{self._profile.plugin} {defect.symptom}"
         return None
 
     def _apply(self, rule: Rule, op: Op, match: Match) -> Sequence[Value] | None:
