@@ -30,6 +30,28 @@ _ELEMENTS = lax.ScatterDimensionNumbers((), (0,), (0,))
 _WINDOWS = lax.ScatterDimensionNumbers((1,), (), (0,))
 
 
+def _window(op: Op) -> tuple[int, ...]:
+    return scatter_window(op.params["dimension_numbers"], op.output.ndim, op.inputs[2].shape)
+
+
+def _lasts(op: Op) -> tuple[int, ...]:
+    return last_starts(op.output.shape, _window(op), op.params["dimension_numbers"].scatter_dims_to_operand_dims)
+
+
+def _clips_wide_unsigned(op: Op) -> bool:
+    """JAX clamps these in a signed type of the same width, which can make each one -1. Only its lowering can tell."""
+    dtype = op.inputs[1].dtype
+    return bool(op.params["mode"] == _Mode.CLIP and dtype.kind == "u" and dtype.itemsize >= 4)
+
+
+@defect(*SCATTERS, symptom="differs from the CPU in a scatter that clips unsigned indices", source="compiler")
+def scatter_clips_unsigned(op: Op) -> bool:
+    if not _clips_wide_unsigned(op):
+        return False
+    window, axes = _window(op), op.params["dimension_numbers"].scatter_dims_to_operand_dims
+    return any(window[axis] > 1 for axis in axes) or (op.name == "scatter" and op.params["update_jaxpr"] is not None)
+
+
 @defect("scatter", symptom="takes the function of `.at[].apply` for its first operation, or refuses it", source="M3")
 def scatter_with_body(op: Op) -> bool:
     return op.params["update_jaxpr"] is not None
@@ -105,21 +127,11 @@ def scatter_add_negated(x: Any, indices: Any, updates: Any, *, dimension_numbers
     return lax.scatter_add(x, indices, lax.neg(updates), dimension_numbers, mode=mode)
 
 
-def _window(op: Op) -> tuple[int, ...]:
-    return scatter_window(op.params["dimension_numbers"], op.output.ndim, op.inputs[2].shape)
-
-
-def _lasts(op: Op) -> tuple[int, ...]:
-    return last_starts(op.output.shape, _window(op), op.params["dimension_numbers"].scatter_dims_to_operand_dims)
-
-
 @defect(*SCATTERS, symptom="does not clamp the indices of a scatter", source="compiler", modelled=False)
 def scatter_clips(op: Op) -> Match | None:
-    # JAX clamps in the widest signed type. What that does to an unsigned one as wide is for its lowering to repeat.
-    indices = op.inputs[1]
-    if op.params["mode"] != _Mode.CLIP or (indices.dtype.kind == "u" and indices.dtype.itemsize >= 4):
+    if op.params["mode"] != _Mode.CLIP or _clips_wide_unsigned(op):
         return None
-    return Match(lasts=None if all(columns_in_range(indices, _lasts(op))) else _lasts(op))
+    return Match(lasts=None if all(columns_in_range(op.inputs[1], _lasts(op))) else _lasts(op))
 
 
 @rule(
