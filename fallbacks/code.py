@@ -1,6 +1,7 @@
 """Lowers a block that takes all that it uses, for the GPU or for the CPU."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,13 @@ def lower_for_cpu(block: Block, device: Any, name: str) -> Any:
     return jax_private.lower_for(write(program), name, device)
 
 
-def run_on_cpu(block: Block, arguments: list[Any], device: Any) -> list[Any]:
-    """Compiles and runs a block once, on NumPy arrays."""
-    lowering = lower_for_cpu(block, device, "metalsafe_once")
-    results = jax_private.runner(lowering, lowering.compile())(*(jax_private.put(x, device) for x in arguments))
-    return [np.asarray(result) for result in results[: len(block.outputs)]]
+def cpu_function(block: Block, device: Any) -> Callable[[Sequence[Any]], list[Any]]:
+    """Compiles a block for the CPU. The result takes and gives NumPy arrays."""
+    lowering = lower_for_cpu(block, device, "metalsafe_on_cpu")
+    run = jax_private.runner(lowering, lowering.compile())
+
+    def function(arguments: Sequence[Any]) -> list[Any]:
+        results = run(*(jax_private.put(argument, device) for argument in arguments))
+        return [np.asarray(result) for result in results[: len(block.outputs)]]
+
+    return function

@@ -154,7 +154,7 @@ class Placer:
         machine = self._machine
         gain = sum(choice.cpu - (choice.gpu or 0.0) for choice in map(self.choice, ops))
         read = {x for op in ops for x in graph.reads[op]}
-        arriving = sum(x.nbytes for x in read if x.maker in where and where[x.maker] == Where.CPU)
+        arriving = sum(x.nbytes for x in read if x.maker and where.get(x.maker) == Where.CPU)
         at_home = sum(x.nbytes for x in read if x.maker is None and x.constant is None and self._lives_on_gpu(x))
         leaving = sum(x.nbytes for op in ops if any(where[y] == Where.CPU for y in graph.after[op]) for x in op.outputs)
         return gain > machine.gpu_call + machine.crossing + (arriving + leaving - at_home) / machine.transfer_bandwidth
@@ -214,7 +214,7 @@ class Placer:
                     found[op] = self.blocked[op]
                 elif op in self._optional and not op.blocks:
                     found[op] = self._why_not_gpu(self.choice(op))
-        return found
+        return {op: reason for op, reason in found.items() if reason}
 
     def _why_not_gpu(self, choice: Choice) -> str:
         gpu, cpu = seconds_text((choice.gpu or 0.0) + self._machine.gpu_call), seconds_text(choice.cpu)

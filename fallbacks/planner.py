@@ -40,7 +40,8 @@ class Planner:
         layout = placer.layout(block, **options)
         moved = placer.bytes_in(block, layout.groups)
         order = {op: index for index, op in enumerate(block.ops)}
-        remade, needed, steps = set(layout.remade), set(block.outputs), []
+        remade, needed = set(layout.remade), set(block.outputs)
+        steps: list[tuple[Step, Sequence[Value], Sequence[Value]]] = []
         for group in reversed(layout.groups):
             if group.where == Where.HOST:
                 (op,) = group.ops

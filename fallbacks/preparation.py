@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from metalsafe.fallbacks.callbacks import calls, has_effects
-from metalsafe.fallbacks.code import run_on_cpu
+from metalsafe.fallbacks.code import cpu_function
 from metalsafe.ir import Block, Op, Value, captures, constant
 from metalsafe.passes import Pass
 from metalsafe.target import Target
@@ -38,7 +38,7 @@ def fold_blocked_constants(block: Block, blocked: Container[Op], target: Target)
     wanted = [x for x in dict.fromkeys([*needed, *block.outputs]) if known.get(x) and target.profile.holds(x.dtype)]
     if not wanted or sum(value.nbytes for value in wanted) > EMBEDDED_BYTES:
         return None
-    arrays = run_on_cpu(Block([], fixed, wanted), [], target.cpu)
+    arrays = cpu_function(Block([], fixed, wanted), target.cpu)([])
     return _Substitution(dict(zip(wanted, map(constant, arrays)))).run(block)
 
 

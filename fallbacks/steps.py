@@ -106,9 +106,13 @@ class GpuSegment(Step):
     def compile(self) -> None:
         if self._call or self._instead or not (code := self._code):
             return
-        ((_, lowering),) = self.lowerings()
+
+        def compile_here() -> Any:
+            ((_, lowering),) = self.lowerings()
+            return jax_private.runner(lowering, lowering.compile())
+
         try:
-            self._call = jax_private.runner(lowering, guard.compiled(code, lowering.compile))
+            self._call = guard.compiled(code, compile_here)
         except guard.Rerouted as rerouted:
             self._replace(rerouted)
 

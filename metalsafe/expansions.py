@@ -22,7 +22,7 @@ _KEPT = frozenset({
 })  # fmt: skip
 # The CPU has a lowering of its own, but the generic one gives the same result.
 _SAME_EVERYWHERE = frozenset({"random_gamma", "bcsr_dot_general"})
-_ONE_DEVICE_REDUCTIONS = {
+_ONE_DEVICE_REDUCTIONS: dict[str, Any] = {
     "psum": jnp.sum,
     "psum2": jnp.sum,
     "psum_invariant": jnp.sum,

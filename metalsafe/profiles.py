@@ -89,13 +89,14 @@ class Profile:
         *,
         disabled_rules: frozenset[str] = frozenset(),
         failed_rules: frozenset[str] = frozenset(),
+        seen_defects: frozenset[str] = frozenset(),
         narrows: bool = False,
     ) -> None:
         self.data, self.plugin, self.macos = data, data.distribution, macos
         self.failed_rules, self.narrows = failed_rules, narrows
         # The user's own come first, so that they can replace a built-in rule.
         defects = sorted(DEFECTS.values(), key=lambda defect: not defect.everywhere)
-        self.defects = [defect for defect in defects if self._has(defect)]
+        self.defects = [defect for defect in defects if defect.name in seen_defects or self._has(defect)]
         self._active = [d for d in self.defects if not any(rule.name in disabled_rules for rule in d.rules)]
         self.defects_of = functools.cache(self._defects_of)
         self._accepted = {name for d in self.defects if d not in self._active for name in d.operations}

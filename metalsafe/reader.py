@@ -210,7 +210,7 @@ class Reader(Builder):
             is_carry = index < carries
             start = operands[index]
             parameter.bounds = (
-                _counter_bounds(start, parameter, body.outputs[index], length) if is_carry else start.bounds
+                _counter_bounds(start, parameter, body.outputs[index], int(length)) if is_carry else start.bounds
             )
         unroll = min(int(eqn.params["unroll"]) or length, length)
         params = {"length": int(length), "reverse": eqn.params["reverse"], "unroll": unroll, "carries": carries}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from metalsafe.places import Place
-from metalsafe.units import bytes_text, counted, flops_text, seconds_text
+from metalsafe.units import bytes_text, counted, flops_text, seconds_text, table_text
 
 FORMAT_VERSION = 1
 _NOTES_SHOWN, _PLACES_SHOWN, _ROWS_SHOWN = 3, 2, 60
@@ -200,10 +200,3 @@ def rule_table(rules: collections.Counter[tuple[str, Place]]) -> list[list[str]]
         more = f" and {len(places) - _PLACES_SHOWN} more" if len(places) > _PLACES_SHOWN else ""
         rows.append([name, f"{places.total():,}", shown + more])
     return rows
-
-
-def table_text(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns, without those that only have a heading."""
-    columns = [column for column in zip(*rows) if any(column[1:]) or len(rows) == 1]
-    widths = [max(map(len, column)) for column in columns]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns))

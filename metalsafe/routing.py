@@ -8,6 +8,7 @@ import jax
 
 from metalsafe import engine, jax_private, marks, run_report
 from metalsafe.direct import GuardedLowering
+from metalsafe.errors import FallbackError, RuleError
 from metalsafe.expansions import stored_type
 from metalsafe.fallbacks import notices, preparation
 from metalsafe.fallbacks.executable import PlanLowering, Result, Signature
@@ -40,16 +41,26 @@ class Call:
 
 def lowering_for(call: Call) -> Any:
     """None leaves the call to JAX."""
+    target = target_for(call.platform, call.device) if call.platform in APPLE_PLATFORMS else None
     try:
-        return _for_apple_gpu(call) if call.platform in APPLE_PLATFORMS else _with_constants_hoisted(call)
+        return _for_apple_gpu(call, target) if target else _with_constants_hoisted(call)
     except SeveralDevices:
         return None
-    except Unreadable as problem:
-        return _untouched_on_cpu(call, str(problem)) if call.platform in APPLE_PLATFORMS else None
+    except Unreadable as reason:
+        return target and _untouched_on_cpu(call, target, str(reason))
+    except (FallbackError, RuleError, Warning):
+        raise
+    except Exception as error:
+        if target is None or target.store is None or target.settings.fallback == "error":
+            raise
+        problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    # If the program itself is at fault, this raises what CPU JAX raises.
+    return _untouched_on_cpu(
+        call, target, f"preparing it for the GPU failed ({problem}); METALSAFE_GUARD=off shows where"
+    )
 
 
-def _for_apple_gpu(call: Call) -> Any:
-    target = target_for(call.platform, call.device)
+def _for_apple_gpu(call: Call, target: Target) -> Any:
     block, named = engine.read(call.jaxpr, call.platform, pinned=marks.is_marked(call.options["name"], marks.ON_CPU))
     if named and call.device is not None:
         if named != {call.device}:
@@ -100,14 +111,13 @@ def _as_one_cpu_program(call: Call, jaxpr: Any, cpu: Any) -> Any:
         return jax_private.lower_with(jax_private.placeholders(jaxpr), jaxpr, options)
 
 
-def _untouched_on_cpu(call: Call, reason: str) -> Any:
-    target = target_for(call.platform, call.device)
+def _untouched_on_cpu(call: Call, target: Target, reason: str) -> Any:
     if call.device is None:
         return None
-    stage = _unread(call.jaxpr, call.name, reason)
-    _announce([stage], target)
-    run_report.record_stages([stage])
-    return _as_one_cpu_program(dataclasses.replace(call, everywhere=True), call.jaxpr, target.cpu)
+    lowering = _as_one_cpu_program(dataclasses.replace(call, everywhere=True), call.jaxpr, target.cpu)
+    _announce(stages := [_unread(call.jaxpr, call.name, reason)], target)
+    run_report.record(Report(call.name, target.profile.plugin, stages))
+    return lowering
 
 
 def _signature(call: Call, target: Target) -> Signature:

@@ -23,10 +23,9 @@ from metalsafe.report import (
     rule_rows,
     rule_table,
     share_text,
-    table_text,
     walk,
 )
-from metalsafe.units import bytes_text, counted
+from metalsafe.units import bytes_text, counted, table_text
 
 PROGRAMS_KEPT, _PROGRAMS_SHOWN = 20, 3  # those with the most work
 

@@ -13,7 +13,7 @@ from metalsafe.rewrites.rewriter import Firing
 def stage_of(kind: str, device: str, ops: Sequence[Op], seconds: float, notes: list[Note]) -> Stage:
     work = {op: costs.flops(op) for op in ops}
     heaviest = max(work, key=work.__getitem__, default=None)
-    place = notes[0].place if notes and (device != "GPU" or not heaviest) else heaviest and place_of(heaviest)
+    place = place_of(heaviest) if heaviest else notes[0].place if notes else None
     count = sum(1 for op in ops for _ in op.walk())
     return Stage(kind, device, count, sum(work.values()), seconds, place, notes)
 

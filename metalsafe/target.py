@@ -48,16 +48,17 @@ def target_for(platform: str, gpu: Any) -> Target:
 @functools.lru_cache(maxsize=16)
 def _target(platform: str, gpu: Any, macos: tuple[int, int] | None, chosen: Settings) -> Target:
     plugin = profiles.plugin_for(platform)
-    store = open_store(plugin.distribution, chosen) if gpu is not None and chosen.guard != "off" else None
-    failed, machine = selftest_results.load(store)
+    store = None if gpu is None else open_store(plugin.distribution, chosen)
+    findings = selftest_results.load(store)
     profile = Profile(
         plugin,
         macos[0] if macos else None,
         disabled_rules=switched_off(chosen.disable),
-        failed_rules=failed,
+        failed_rules=findings.failed_rules,
+        seen_defects=findings.defects,
         narrows=chosen.float64 == "float32",
     )
-    return Target(profile, chosen, machine, gpu, store)
+    return Target(profile, chosen, findings.machine, gpu, None if chosen.guard == "off" else store)
 
 
 def forget_targets() -> None:

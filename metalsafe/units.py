@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Figures and tables as people read them."""
 
 from collections.abc import Sequence
 
@@ -25,3 +25,10 @@ def flops_text(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def table_text(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns, without those that only have a heading."""
+    columns = [column for column in zip(*rows) if any(column[1:]) or len(rows) == 1]
+    widths = [max(map(len, column)) for column in columns]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns))

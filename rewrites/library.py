@@ -3,14 +3,15 @@
 import importlib
 import importlib.util
 
-from metalsafe.rewrites.registry import rule
+from metalsafe.rewrites.registry import RULES, rule
 
-__all__ = ["rule"]
+__all__ = ["RULES", "rule"]
 
 FAMILIES = (
     "empty", "bool_updates", "control_flow", "small_types", "complex_numbers", "fft", "linalg", "constants", "shapes",
     "slices", "indexing",
-    "scatters", "dots", "convolutions", "windows", "reductions", "order", "random", "bits", "casts", "newer_jax",
+    "scatters", "dots", "convolutions", "windows", "window_gradients",
+    "reductions", "order", "random", "bits", "casts", "newer_jax",
     "elementwise", "nans",
 )  # fmt: skip
 

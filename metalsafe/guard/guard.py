@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from metalsafe.fallbacks import notices
 from metalsafe.fallbacks.code import GpuCode
 from metalsafe.guard import crash_marks, verdicts
 from metalsafe.guard.store import Store
@@ -30,6 +31,7 @@ def known_faults(code: GpuCode) -> dict[Op, str]:
     for dead, activity in crash_marks.take_dead(store):
         found = Verdict(died="compile" if activity == "compile" else "run")
         verdicts.save(store, dead, found)
+        verdicts.note_crash(store)
         verdict = found if dead == program else verdict
     verdict = verdict or verdicts.load(store, program)
     if verdict is None or (verdict.died and code.target.settings.guard == "probe"):
@@ -41,13 +43,11 @@ def compiled(code: GpuCode, compile_here: Callable[[], T]) -> T:
     if (store := code.target.store) is None:
         return compile_here()
     if _needs_probe(code, store):
-        from metalsafe.guard import search
-
-        _act_on(search.probe_compilation(code), code, store)
+        _probe(code, None, store)
     with crash_marks.marked(store, fingerprint(code), "compile"):
         try:
             return compile_here()
-        except jax.errors.JaxRuntimeError as error:
+        except Exception as error:
             from metalsafe.guard import search
 
             _act_on(search.narrow_refusal(code, error), code, store)
@@ -58,17 +58,33 @@ def first_run(code: GpuCode, run: Callable[[], T], arguments: Callable[[], list[
     """`arguments` gives the inputs of the code's block as NumPy arrays."""
     if (store := code.target.store) is None:
         return run()
-    if _needs_probe(code, store):
-        from metalsafe.guard import search
-
-        _act_on(search.probe_run(code, arguments()), code, store)
-        verdicts.save(store, fingerprint(code), Verdict())
+    if _needs_probe(code, store) and _probe(code, arguments(), store):
+        verdicts.save(store, fingerprint(code), Verdict(compared=code.target.settings.guard == "probe"))
     with crash_marks.marked(store, fingerprint(code), "run"):
         return jax.block_until_ready(run())  # it may crash after its dispatch has returned
 
 
 def _needs_probe(code: GpuCode, store: Store) -> bool:
-    return code.target.settings.guard == "probe" and verdicts.load(store, fingerprint(code)) != Verdict()
+    """What crashed one program is probably in others too, so after a crash `remember` tries each in the child."""
+    compares = code.target.settings.guard == "probe"
+    if not (compares or verdicts.has_crashed(store)):
+        return False
+    verdict = verdicts.load(store, fingerprint(code))
+    return verdict is None or (compares and not verdict.compared)
+
+
+def _probe(code: GpuCode, arguments: list[Any] | None, store: Store) -> bool:
+    """Whether the program was tried. With no arguments it is only compiled."""
+    from metalsafe.guard import probe, search, trials
+
+    depth = trials.Depth.VALUES if code.target.settings.guard == "probe" else trials.Depth.SURVIVAL
+    try:
+        faults = search.probe(code, arguments, depth)
+    except probe.Unavailable as error:
+        notices.warn(f"cannot probe a program ({error}), so it runs unchecked")
+        return False
+    _act_on(faults, code, store)
+    return True
 
 
 def _act_on(faults: dict[Op, str], code: GpuCode, store: Store) -> None:

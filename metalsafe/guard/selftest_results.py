@@ -1,24 +1,40 @@
-"""What `metalsafe selftest` found on this machine: the cures that fail, and figures for the cost model."""
+"""What `metalsafe selftest` found on this machine."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from metalsafe.fallbacks.costs import Machine
 from metalsafe.guard.store import Store
 
 
-def load(store: Store | None) -> tuple[frozenset[str], Machine]:
-    return (store and store.read("machine", "selftest", _parse)) or (frozenset(), Machine())
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    failed_rules: frozenset[str] = frozenset()  # what they would cure goes to the CPU
+    defects: frozenset[str] = frozenset()  # seen here, whatever the profile says
+    figures: Mapping[str, float] = dataclasses.field(default_factory=dict)  # for the cost model
+
+    @property
+    def machine(self) -> Machine:
+        known = {field.name for field in dataclasses.fields(Machine)}
+        return Machine(**{name: figure for name, figure in self.figures.items() if name in known})
 
 
-def save(store: Store, failed_rules: Iterable[str], figures: Mapping[str, float]) -> bool:
-    return store.write("machine", "selftest", {"failed_rules": sorted(failed_rules), "figures": dict(figures)})
+assumed: Findings | None = None  # the selftest's own, while it runs
 
 
-def _parse(record: dict[str, Any]) -> tuple[frozenset[str], Machine]:
-    failed, figures = record["failed_rules"], dict(record["figures"])
-    if not isinstance(failed, list) or not all(isinstance(x, float | int) and 0 < x < 1e18 for x in figures.values()):
+def load(store: Store | None) -> Findings:
+    return assumed or (store and store.read("machine", "selftest", _parse)) or Findings()
+
+
+def save(store: Store, findings: Findings) -> bool:
+    lists = {"failed_rules": sorted(findings.failed_rules), "defects": sorted(findings.defects)}
+    return store.write("machine", "selftest", {**lists, "figures": dict(findings.figures)})
+
+
+def _parse(record: dict[str, Any]) -> Findings:
+    failed, defects, figures = record["failed_rules"], record["defects"], dict(record["figures"])
+    plausible = all(isinstance(figure, float | int) and 0 < figure < 1e18 for figure in figures.values())
+    if not (isinstance(failed, list) and isinstance(defects, list) and plausible):
         raise ValueError("the selftest's record is malformed")
-    known = {field.name for field in dataclasses.fields(Machine)}
-    return frozenset(map(str, failed)), Machine(**{name: figures[name] for name in figures.keys() & known})
+    return Findings(frozenset(map(str, failed)), frozenset(map(str, defects)), figures)

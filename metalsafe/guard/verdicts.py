@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from metalsafe.fallbacks.code import GpuCode
+from metalsafe.fallbacks.costs import flops
 from metalsafe.guard.store import Store
 from metalsafe.ir import Block, Op, Value
 
@@ -20,6 +21,7 @@ class Verdict:
 
     faults: dict[int, str] = dataclasses.field(default_factory=dict)
     died: str | None = None  # what a process was doing when it died; nobody has looked for the operation yet
+    compared: bool = False  # whether its values were checked, and not only that it survives
 
     def avoid(self, block: Block) -> dict[Op, str]:
         ops = list(block.walk())
@@ -27,10 +29,11 @@ class Verdict:
             return {ops[index]: reason for index, reason in self.faults.items() if index < len(ops)}
         reason = (
             f"an earlier process died while the GPU {'compiled' if self.died == 'compile' else 'first ran'} this "
-            "program, so all of it is moved. Run once with METALSAFE_GUARD=probe to move only the operation at fault. "
-            "If that process was killed and did not crash, `metalsafe forget` undoes this"
+            "program, so all of it is moved, and other new programs are first tried in a child process. Run once with "
+            "METALSAFE_GUARD=probe to move only the operation at fault. If that process was killed and did not crash, "
+            "`metalsafe forget` undoes this"
         )
-        return dict.fromkeys(ops, reason)
+        return dict.fromkeys(ops, "") | {max(ops, key=flops): reason} if ops else {}  # one warning is enough
 
 
 def load(store: Store, program: str) -> Verdict | None:
@@ -40,7 +43,15 @@ def load(store: Store, program: str) -> Verdict | None:
 def save(store: Store, program: str, verdict: Verdict) -> bool:
     reasons = list(dict.fromkeys(verdict.faults.values()))
     faults = [{"reason": text, "operations": [i for i, x in verdict.faults.items() if x == text]} for text in reasons]
-    return store.write("programs", program, {"faults": faults, "died": verdict.died})
+    return store.write("programs", program, {"faults": faults, "died": verdict.died, "compared": verdict.compared})
+
+
+def note_crash(store: Store) -> None:
+    store.write("machine", "crashed", {})
+
+
+def has_crashed(store: Store) -> bool:
+    return bool(store.read("machine", "crashed", bool))
 
 
 def _parse(record: dict[str, Any]) -> Verdict:
@@ -48,7 +59,7 @@ def _parse(record: dict[str, Any]) -> Verdict:
     valid = all(type(index) is int and index >= 0 and isinstance(reason, str) for index, reason in faults.items())
     if not valid or record["died"] not in (None, "compile", "run"):
         raise ValueError("a program's record is malformed")
-    return Verdict(faults, record["died"])
+    return Verdict(faults, record["died"], record["compared"] is True)
 
 
 def fingerprint(code: GpuCode) -> str:

@@ -1,0 +1,161 @@
+"""Narrows a program that fails on the GPU down to the fewest operations that still fail.
+
+It finds one such set. The rest of the program is planned again and guarded in turn, which finds any others.
+"""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metalsafe.fallbacks.code import GpuCode
+from metalsafe.guard import reproducer
+from metalsafe.guard.probe import refusal_text
+from metalsafe.guard.probe_child import is_refusal
+from metalsafe.guard.trials import WRONG, Depth, Trial, reference
+from metalsafe.ir import Block, Op, Value, closed
+
+_TRIPS_TRIED = 16  # of a loop's body, each from the CPU's values
+_FALSE_ALARMS = 8  # rounding differences that are looked past in one block
+Known = dict[Value, Any] | None  # the CPU's values; None where programs are only compiled
+
+
+class Fault(NamedTuple):
+    ops: list[Op]
+    symptom: str
+
+
+def narrow_refusal(code: GpuCode, error: Exception) -> dict[Op, str]:
+    """The operations to move after the plugin has refused the program in this process. Empty for another error."""
+    if not is_refusal(error):
+        return {}
+    symptom = refusal_text(error)
+    fault = _Search(code, Depth.HERE).narrow(code.block, None, symptom)
+    return _reasons(code, fault or Fault(code.block.ops, symptom))
+
+
+def probe(code: GpuCode, arguments: Sequence[Any] | None, depth: Depth) -> dict[Op, str]:
+    """The operations to move, after trying the program in the child. With no arguments it is only compiled."""
+    if not code.block.ops or (symptom := Trial(code, depth).symptom(arguments)) is None:
+        return {}
+    known = None if arguments is None else dict(zip(code.block.inputs, arguments))
+    fault = _Search(code, depth).narrow(code.block, known, symptom)
+    return _reasons(code, fault) if fault else {}
+
+
+def _reasons(code: GpuCode, fault: Fault) -> dict[Op, str]:
+    if not fault.ops:
+        return {}
+    reason = f"{code.target.profile.plugin} {fault.symptom}, which no rule foresaw"
+    if path := reproducer.save(fault.ops, fault.symptom, code.target):
+        reason += f" (for a bug report: {path})"
+    twins = [op for op in code.block.walk() if len(fault.ops) == 1 and _alike(op, fault.ops[0])]
+    return dict.fromkeys([*fault.ops, *twins], reason)
+
+
+def _alike(first: Op, second: Op) -> bool:
+    def types(op: Op) -> list[Any]:
+        return [value.type for value in (*op.inputs, *op.outputs)]
+
+    same_kind = first.primitive is second.primitive and not first.blocks and not second.blocks
+    return same_kind and types(first) == types(second) and str(first.params) == str(second.params)
+
+
+class _Search:
+    def __init__(self, code: GpuCode, depth: Depth) -> None:
+        self._target, self._name, self._depth = code.target, code.name, depth
+
+    def _trial(self, block: Block) -> Trial:
+        return Trial(GpuCode(block, self._target, self._name), self._depth)
+
+    def narrow(self, block: Block, known: Known, symptom: str) -> Fault | None:
+        """`symptom` is what the whole block showed. None means that it was only rounding."""
+        ops, first = block.ops, 0
+        last_use = {value: index for index, op in enumerate(ops) for value in op.reads()}
+        last_use.update(dict.fromkeys(block.outputs, len(ops)))
+        symptoms: dict[tuple[int, int], str | None] = {(0, len(ops)): symptom}
+
+        def part(start: int, end: int) -> Block:
+            return closed(ops[start:end], [x for op in ops[start:end] for x in op.outputs if last_use.get(x, 0) >= end])
+
+        def arguments(start: int, piece: Block) -> list[Any] | None:
+            if known is None:
+                return None
+            if missing := [value for value in piece.inputs if value not in known]:
+                before = closed(ops[:start], missing)
+                known.update(zip(missing, reference(before, self._target)([known[x] for x in before.inputs])))
+            return [known[value] for value in piece.inputs]
+
+        def fails(start: int, end: int) -> bool:
+            if (start, end) not in symptoms:
+                piece = part(start, end)
+                symptoms[start, end] = self._trial(piece).symptom(arguments(start, piece)) if piece.outputs else None
+            # While looking for a crash, a wrong value on the way may be mere rounding.
+            return symptoms[start, end] is not None and (symptom == WRONG or symptoms[start, end] != WRONG)
+
+        for _ in range(_FALSE_ALARMS):
+            if first == len(ops) or not fails(first, len(ops)):
+                return None
+            end = bisect.bisect_left(range(len(ops)), True, first + 1, key=lambda end: fails(first, end))  # noqa: B023
+            start = end - 1
+            if not fails(start, end):
+                start = bisect.bisect_left(range(end), True, first + 1, end - 1, key=lambda x: not fails(x, end)) - 1  # noqa: B023
+            piece, found = part(start, end), symptoms[start, end] or symptom
+            if fault := self._confirmed(piece, arguments(start, piece), found):
+                return fault
+            first = end
+        return None
+
+    def _confirmed(self, piece: Block, arguments: list[Any] | None, symptom: str) -> Fault | None:
+        known = None if arguments is None else dict(zip(piece.inputs, arguments))
+        if len(piece.ops) == 1 and piece.ops[0].blocks and (inside := self._inside(piece.ops[0], known, symptom)):
+            return inside
+        if symptom == WRONG and arguments is not None:
+            trial = self._trial(piece)
+            if trial.symptom(arguments) is None or trial.is_only_rounding(arguments):
+                return None
+        return Fault(_leading_to_last(piece.ops), symptom)
+
+    def _inside(self, op: Op, known: Known, symptom: str) -> Fault | None:
+        """A fault in the blocks of a loop or a cond."""
+        blocks = [closed(block.ops, block.outputs) for block in op.blocks]
+        trials = [self._trial(block) for block in blocks]
+
+        def attempt(number: int, values: Known) -> Fault | None:
+            block = blocks[number]
+            found = block.ops and trials[number].symptom(
+                values if values is None else [values[x] for x in block.inputs]
+            )
+            return self.narrow(block, None if values is None else dict(values), found) if found else None
+
+        if known is None:
+            return next(filter(None, (attempt(number, None) for number in range(len(blocks)))), None)
+        operands = [known[x] if x.constant is None else np.asarray(x.constant) for x in op.inputs]
+        if op.name == "cond":
+            taken = int(np.clip(operands[0], 0, len(blocks) - 1))
+            # A branch that is not taken can only crash, and its loops might not end on these values.
+            others = [i for i, x in enumerate(blocks) if symptom != WRONG and all(y.name != "while" for y in x.walk())]
+            return next(filter(None, (attempt(number, known) for number in dict.fromkeys([taken, *others]))), None)
+        count = op.params.get("carries", len(operands))
+        state, length = operands[:count], op.params.get("length", _TRIPS_TRIED)
+        for row in range(length)[:: -1 if op.params.get("reverse") else 1][:_TRIPS_TRIED]:
+            for number, block in enumerate(op.blocks):
+                values = known | dict(zip(block.inputs, [*state, *(xs[row, ...] for xs in operands[count:])]))
+                if fault := attempt(number, values):
+                    return fault
+                results = trials[number].on_cpu([values[x] for x in blocks[number].inputs])
+                if block is not op.blocks[-1] and not results[0]:
+                    return None
+            state = results[:count]
+        return None
+
+
+def _leading_to_last(ops: Sequence[Op]) -> list[Op]:
+    """Where several operations fail only together, those that merely stand between them are left out."""
+    needed, kept = set(ops[-1].reads()), [ops[-1]]
+    for op in reversed(ops[:-1]):
+        if op is ops[0] or not needed.isdisjoint(op.outputs):
+            needed.update(op.reads())
+            kept.append(op)
+    return kept[::-1]

@@ -1,0 +1,1 @@
+"""`metalsafe selftest`: tries every rule on this machine's GPU, and measures it for the cost model."""
