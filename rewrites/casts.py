@@ -1,4 +1,4 @@
-"""Conversions from floats, and rounding to fewer bits."""
+"""Conversions from floats, rounding to fewer bits, and the faults of bfloat16."""
 
 from typing import Any
 
@@ -89,6 +89,31 @@ def bfloat16_signs_on_bits(*operands: Any, maker: str, out: Any) -> Any:
     else:
         bits = bits_of(operands[0]) & 0x7FFF if maker == "abs" else bits_of(operands[0]) ^ 0x8000
     return bits if bits.dtype == out.dtype else lax.bitcast_convert_type(bits, out.dtype)
+
+
+@defect(
+    *_COMPARISONS,
+    "convert_element_type",
+    "nextafter",
+    symptom="folds a comparison of more than 32 bfloat16 constants to one value",
+    source="compiler",
+)
+def folded_bfloat16_comparison(op: Op) -> bool:
+    compares = op.inputs[0].dtype == _BFLOAT16 and (op.output.dtype == np.bool_ or op.name == "nextafter")
+    # `nextafter` also compares each operand by itself.
+    folds = (any if op.name == "nextafter" else all)(x.foldable for x in op.inputs)
+    return compares and folds and op.output.size > 32
+
+
+@rule(
+    folded_bfloat16_comparison,
+    evidence="compiler",
+    example=Example(lambda x: jnp.where(lax.iota(_BFLOAT16, 40) < 3, x, 0), floats(40)),
+    near_miss=Example(lambda x: jnp.where(lax.iota(_BFLOAT16, 30) < 3, x, 0), floats(30)),
+)
+def barrier_before_bfloat16_comparison(*operands: Any, original: Any) -> Any:
+    """Constants of bfloat16 go through a barrier before they are compared, so that the GPU compares them."""
+    return original(*map(lax.optimization_barrier, operands))
 
 
 def _surely_fits(value: Value, dtype: Any) -> bool:
