@@ -15,6 +15,7 @@ from metalsafe import hook, jax_private, marks, settings, startup
 if TYPE_CHECKING:
     from metalsafe.report import Report
 
+_jax_jit, _lax_scan = jax.jit, jax.lax.scan  # some users assign ours to these names
 _scans: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -34,7 +35,7 @@ def jit(fun: Callable[..., Any] | None = None, *positional: Any, **options: Any)
     settings.current()  # a bad value is best reported here
     hook.install()
     options.pop("inline", None)  # an inlined call would lose its mark
-    jitted = jax.jit(_marked(fun), *positional, **options)
+    jitted = _jax_jit(_marked(fun), *positional, **options)
     for name in ("__name__", "__qualname__"):
         setattr(jitted, name, getattr(fun, name, _name(fun)))
     jitted.__wrapped__ = fun
@@ -88,7 +89,7 @@ def scan(
 
 def _scanner(body: Callable[[], Any]) -> Any:
     def scan(init: Any, xs: Any, options: Any) -> Any:
-        return jax.lax.scan(lambda carry, x: body()(carry, x), init, xs, **dict(options[0]))
+        return _lax_scan(lambda carry, x: body()(carry, x), init, xs, **dict(options[0]))
 
     scanner = jit(scan, static_argnums=2)
     scanner.body = body
@@ -113,7 +114,7 @@ def on_cpu(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     pinned.__name__ = _name(fun) + marks.ON_CPU
     hook.install()
-    jitted = jax.jit(pinned, static_argnums=0)
+    jitted = _jax_jit(pinned, static_argnums=0)
 
     @functools.wraps(fun, updated=())
     def call(*arguments: Any, **named: Any) -> Any:
@@ -141,7 +142,7 @@ def explain(fun: Callable[..., Any], **options: Any) -> Callable[..., "Report"]:
         if jax_private.MISSING:
             raise RuntimeError(f"metalsafe cannot read programs, since this JAX has moved {jax_private.MISSING[0]}")
         jitted = (
-            fun if hasattr(fun, "trace") and hasattr(fun, "eval_shape") and not options else jax.jit(fun, **options)
+            fun if hasattr(fun, "trace") and hasattr(fun, "eval_shape") and not options else _jax_jit(fun, **options)
         )
         device = jax_private.default_device()
         gpu = device if device.platform in startup.APPLE_PLATFORMS else None

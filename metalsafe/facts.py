@@ -108,6 +108,8 @@ def _broadcast(op: Op) -> bool:
         return any(stretched(kept) and _may_fold_to(other, _NEUTRAL[name]) for kept, other in ((x, y), (y, x)))
     if name == "select_n":
         return any(case.broadcast for case in inputs[1:])
+    if name == "gather":  # at a constant position it is a slice
+        return inputs[0].broadcast and inputs[1].foldable
     if name in _MAY_VANISH or (name.startswith("reduce") and op.params.get("axes") == ()):
         return any(value.broadcast for value in inputs)
     return False
@@ -174,6 +176,8 @@ def _means_negative(flag: Value, x: Value) -> bool:
         op = value.made_by(name)
         return op.inputs[0] if op and op.inputs[1].scalar == 0 else None
 
+    if isinstance(flag.constant, np.ndarray) and isinstance(x.constant, np.ndarray):
+        return np.array_equal(flag.constant, x.constant < 0)
     if both := flag.made_by("and"):
         return with_zero(both.inputs[1], "ne") is x and _means_negative(both.inputs[0], x)
     return with_zero(with_zero(flag, "ne") or flag, "lt") is x

@@ -42,6 +42,7 @@ default_device = _find("interpreters.pxla:_get_default_device", "interpreters.px
 untraced = _find("core:eval_context")
 check_special = _find("dispatch:check_special")
 _CompiledCallParams = _find("stages:CompiledCallParams")
+_jit = _find("api:jit")
 _Var = _find("core:Var")
 _Jaxpr = _find("core:Jaxpr")
 _ClosedJaxpr = _find("core:ClosedJaxpr", optional=True) or _Jaxpr
@@ -304,7 +305,7 @@ def lower_with(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) ->
 @functools.cache
 def _jit_options() -> dict[str, Any]:
     with plain_tracing(x64=False, partitionable=False):
-        (call,) = jax.make_jaxpr(jax.jit(lambda x: -x))(np.float32(0)).eqns
+        (call,) = jax.make_jaxpr(_jit(lambda x: -x))(np.float32(0)).eqns
     extra = {"lowering_parameters": _LoweringParameters(), "pgle_profiler": None, "lowering_platforms": None}
     return {key: value for key, value in call.params.items() if key != "jaxpr"} | extra
 
@@ -418,7 +419,8 @@ def hook_pmap(hook: Callable[[Any, dict[str, Any]], Any]) -> None:
 
 def _pmap_as_jaxpr(body: Any, avals: Sequence[Any], in_axes: Sequence[Any], out_axes: Sequence[Any]) -> Any:
     def mapped(aval: Any, axis: int | None) -> Any:
-        return aval if axis is None else aval.update(shape=(*aval.shape[:axis], 1, *aval.shape[axis:]))
+        kept = getattr(jax.config, "jax_pmap_no_rank_reduction", False)  # then the body has the axis too
+        return aval if kept or axis is None else aval.update(shape=(*aval.shape[:axis], 1, *aval.shape[axis:]))
 
     inputs = [variable(ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)) for aval in avals]
     outputs = [variable(mapped(aval, axis)) for aval, axis in zip(body.out_avals, out_axes)]

@@ -59,3 +59,7 @@ def plan_of(function, *arguments):
 
 def rules_fired(function, *arguments):
     return {row["rule"] for row in metalsafe.explain(function)(*arguments).to_dict()["rules"]}
+
+
+def programs_compiled():
+    return metalsafe.stats()["programs"]
