@@ -84,7 +84,7 @@ def leave_out_empty_operands(
         kept = [x for x in operands if x.size]
         return kept[0] if len(kept) == 1 else original(*kept)
     if operation == "gather":
-        return _gather_at_origin(*operands, dimension_numbers, slice_sizes, out.shape)
+        return _gather_at_origin(operands[0], dimension_numbers, slice_sizes, out.shape)
     if operation == "dynamic_update_slice" or not operands[2].size:
         return operands[0]
     x, indices, updates = operands
@@ -93,7 +93,7 @@ def leave_out_empty_operands(
     return _scatter_at_origin(x, indices, updates, dimension_numbers, original)
 
 
-def _gather_at_origin(x: Any, indices: Any, numbers: Any, sizes: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+def _gather_at_origin(x: Any, numbers: Any, sizes: tuple[int, ...], shape: tuple[int, ...]) -> Any:
     if not x.size:
         return NotImplemented
     batching, batch_axes = batching_axes(numbers), [i for i in range(len(shape)) if i not in numbers.offset_dims]

@@ -112,14 +112,10 @@ def scatter_subtracts(op: Op) -> bool:
     return True
 
 
-def _subtract_at(x: Any, i: Any) -> Any:
-    return x.at[i].subtract(2.0)
-
-
 @rule(
     scatter_subtracts,
     evidence="compiler",
-    example=Example(_subtract_at, floats(4), _PAIR) if hasattr(lax, "scatter_sub") else None,
+    example=Example(lambda x, i: x.at[i].subtract(2.0), floats(4), _PAIR),
     near_miss=Example(lambda x, i: x.at[i].add(2.0), floats(4), _PAIR),
 )
 def scatter_add_negated(x: Any, indices: Any, updates: Any, *, dimension_numbers: Any, mode: Any) -> Any:

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compare import assert_same_on_gpu, rules_fired
+from compare import assert_same_on_gpu, on_plain_cpu, rules_fired
 from jax import lax
 
+from metalsafe import jax_private
 from metalsafe.rewrites.samples import array, floats, ints
 
 INDEX_TYPES = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
@@ -22,6 +23,10 @@ def wild(dtype):
 
 @pytest.mark.parametrize("dtype", INDEX_TYPES)
 def test_every_index_type_and_mode(dtype):
+    with jax_private.x64(True):
+        if dtype == np.int64 and not np.isnan(on_plain_cpu(jnp.take, floats(3), np.int64(2**40))):
+            pytest.skip("this JAX cuts the indices of a filled gather to 32 bits")
+
     def function(x, long, i):
         pairs = jnp.stack([i, i[::-1]], 1)
         windows = lax.GatherDimensionNumbers((1, 2), (), (1, 0))
