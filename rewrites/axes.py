@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from metalsafe.ir import Op, is_float
+from metalsafe.facts import MOVES
+from metalsafe.ir import Op, Value, is_float
 from metalsafe.rewrites.registry import Defect, defect
 
 Padding = Sequence[tuple[int, int]]
 EXACT_IN_FLOAT32 = 2**24  # every integer up to this size
+_MAY_PASS_ON = MOVES | {"convert_element_type", "concatenate", "pad", "integer_pow", "dynamic_update_slice"}
+_WITH_A_CONSTANT = frozenset({"add", "sub", "mul", "div", "pow", "select_n"})
 
 
 def _is_plain(dtype: Any) -> bool:
@@ -34,6 +37,17 @@ def plain_defect(*operations: str, **evidence: Any) -> Callable[[Callable[[Op], 
         return defect(*operations, **evidence)(on_plain_types)
 
     return register
+
+
+def may_fold_to(name: str, value: Value, depth: int = 8) -> bool:
+    """Whether the plugin's simplifications may leave the result of this operation in the value's place."""
+    op = value.maker
+    if op is None:
+        return False
+    if op.name == name or op.blocks or not depth:
+        return True
+    passes = op.name in _MAY_PASS_ON or (op.name in _WITH_A_CONSTANT and any(x.foldable for x in op.inputs))
+    return passes and any(may_fold_to(name, x, depth - 1) for x in op.inputs if x.size >= value.size)
 
 
 def other_axes(rank: int, axes: Sequence[int]) -> list[int]:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metalsafe.ir import Op, Value, is_float
-from metalsafe.rewrites.axes import grouped, padded, plain_defect, split_axis, strided
+from metalsafe.ir import Op, is_float
+from metalsafe.rewrites.axes import grouped, may_fold_to, padded, plain_defect, split_axis, strided
 from metalsafe.rewrites.registry import Example, Match, rule
 from metalsafe.rewrites.samples import floats, ints
 
@@ -144,14 +144,6 @@ def append_unused_rows(x: Any, w: Any, *, conv: Convolution) -> Any:
     return padded(conv(x, w, padding=within), 0, _on_spatial_axes(conv.dimension_numbers[2], rest, (0, 0)))
 
 
-def _may_fold_to_reversal(value: Value, depth: int = 6) -> bool:
-    op = value.maker
-    if op is None or op.name == "optimization_barrier":
-        return False
-    sources = (x for x in op.inputs if x.size >= value.size)
-    return op.name == "rev" or bool(op.blocks) or not depth or any(_may_fold_to_reversal(x, depth - 1) for x in sources)
-
-
 @plain_defect(
     "conv_general_dilated",
     symptom="takes any reversal of an HWOI or IOHW kernel for one of both spatial axes",
@@ -161,7 +153,7 @@ def kernel_reversed_otherwise(op: Op) -> bool:
     kernel, spatial = op.inputs[1], op.params["dimension_numbers"].rhs_spec[2:]
     if (flip := kernel.made_by("rev")) and set(flip.params["dimensions"]) == set(spatial):
         kernel = flip.inputs[0]
-    return _is_input_gradient(op) and _may_fold_to_reversal(kernel)
+    return _is_input_gradient(op) and may_fold_to("rev", kernel)
 
 
 @rule(

@@ -181,7 +181,7 @@ def cumulative_lowering(op: Op) -> bool:
 @rule(
     cumulative_lowering,
     evidence="compiler",
-    example=Example(lambda x: (jnp.cumsum(x), jnp.zeros(4)), floats(4)),
+    example=Example(lambda x: (jnp.cumsum(x), jnp.zeros(3)), floats(4)),
     near_miss=Example(jnp.sum, floats(4)),
 )
 def accumulate_by_shifts(x: Any, *, axis: int, reverse: bool, operation: str) -> Any:

@@ -11,7 +11,7 @@ from jax import lax
 
 from metalsafe.ir import Op, is_float
 from metalsafe.rewrites import folds
-from metalsafe.rewrites.axes import grouped, is_half, other_axes, padded, plain_defect
+from metalsafe.rewrites.axes import grouped, is_half, may_fold_to, other_axes, padded, plain_defect
 from metalsafe.rewrites.folds import Combine, identity
 from metalsafe.rewrites.registry import Example, Match, rule
 from metalsafe.rewrites.samples import floats, ints
@@ -169,3 +169,27 @@ def pooling_gradient_on_four_axes(source: Any, x: Any, *, select_prim: Any, wind
     result = original(grouped(source, *groups), grouped(x, *groups), select_prim=lax.ge_p, **options)
     result = result.reshape([x.shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
     return padded(result, 0, [(-low, -high) for low, high in window.padding])
+
+
+@plain_defect(
+    "select_and_scatter_add",
+    symptom="merges a pad before a pooling's gradient and any slice after it into padding with 0",
+    source="compiler",
+)
+def pooling_gradient_of_pad(op: Op) -> bool:
+    return may_fold_to("pad", op.inputs[1])
+
+
+def _gradient_of_padded(x: Any) -> Any:
+    return _gradient(sample_pool("max"))(padded(x, -np.inf, [(0, 0), (0, 1), (0, 1), (0, 0)]))[:, :-1, :-1]
+
+
+@rule(
+    pooling_gradient_of_pad,
+    evidence="compiler",
+    example=Example(_gradient_of_padded, -abs(IMAGE)),
+    near_miss=Example(_gradient(sample_pool("max")), IMAGE),
+)
+def barrier_before_pooling_gradient(source: Any, x: Any, *, original: Any) -> Any:
+    """A padded operand of a pooling's gradient goes through a barrier."""
+    return original(source, lax.optimization_barrier(x))

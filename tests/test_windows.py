@@ -87,6 +87,8 @@ def test_long_windows_bools_halves_and_loops():
             (lambda x: pool("max", same)(jax.nn.relu(x)), special(rng, image.shape)),
             (lambda x: pool("max", ([2], [1], [(3, 0)]))(abs(x)), draw(rng, 4)),
             (pool("max", same), np.where(image > 1, np.finfo("f4").min, -np.inf).astype("f4")),
+            (tangent_and_gradient(pool("max", same)), -abs(image)),
+            (tangent_and_gradient(lambda x: pool("max", (*same[:2], "VALID"))(jnp.pad(x, 1))), -abs(image)),
             (looped(tangent_and_gradient(pool("max", same))), -abs(image)),
         ]
     )
