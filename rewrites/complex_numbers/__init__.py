@@ -11,7 +11,7 @@ from jax import lax
 from metalsafe.ir import Op
 from metalsafe.rewrites import fft, linalg
 from metalsafe.rewrites.carriers import Carrier, Parts
-from metalsafe.rewrites.complex_numbers import arithmetic, folds, functions, indexing, products
+from metalsafe.rewrites.complex_numbers import arithmetic, functions, indexing, products, reducing
 from metalsafe.rewrites.complex_numbers.arithmetic import INF, ZERO, Pair
 from metalsafe.rewrites.registry import ANY, Example, defect, rule
 from metalsafe.rewrites.samples import floats
@@ -97,15 +97,15 @@ _ON_PAIRS: dict[str, Function] = {
 
 # Functions of complex arrays and the parameters. The operations in them are carried in turn.
 _ON_WHOLES: dict[str, Function] = {
-    "reduce": folds.reduce,
-    "reduce_prod": partial(folds.reduce_with, lax.mul, 1),
-    "cumprod": partial(folds.cumulate, lax.mul),
-    "cummax": partial(folds.cumulate, lax.max),
-    "cummin": partial(folds.cumulate, lax.min),
-    "cumlogsumexp": partial(folds.cumulate, jnp.logaddexp),
-    "reduce_window": folds.window,
-    "reduce_window_max": partial(folds.window_with, lax.max, -np.inf),
-    "reduce_window_min": partial(folds.window_with, lax.min, np.inf),
+    "reduce": reducing.reduce,
+    "reduce_prod": reducing.product,
+    "cumprod": partial(reducing.cumulate, lax.mul),
+    "cummax": partial(reducing.cumulate, lax.max),
+    "cummin": partial(reducing.cumulate, lax.min),
+    "cumlogsumexp": partial(reducing.cumulate, jnp.logaddexp),
+    "reduce_window": reducing.window,
+    "reduce_window_max": partial(reducing.pool, "max", -np.inf),
+    "reduce_window_min": partial(reducing.pool, "min", np.inf),
     "fft": fft.transform,
     **linalg.ALGORITHMS,
 }

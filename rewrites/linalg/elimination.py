@@ -8,7 +8,6 @@ import numpy as np
 from jax import lax
 
 from metalsafe.rewrites.linalg.matrices import (
-    UNROLLED,
     adjoint,
     blocking,
     columns_of,
@@ -16,24 +15,27 @@ from metalsafe.rewrites.linalg.matrices import (
     magnitude,
     matmul,
     not_a_number,
+    over,
     over_real,
     rows_of,
     sweep,
+    unrolled,
 )
 from metalsafe.rewrites.linalg.solves import substitute
 
 
 def cholesky(a: Any) -> Any:
-    """The upper triangle never reaches the result, in which it is zero."""
+    """The upper triangle is handed on unread."""
     factor, diagonal = _cholesky(a), rows_of(a) == columns_of(a)
     failed = (diagonal & (factor.real <= 0)).any((1, 2), keepdims=True)
-    return jnp.where(failed, not_a_number(a.dtype), jnp.where(diagonal, lax.sqrt(factor.real), factor))
+    factor = jnp.where(diagonal, lax.sqrt(factor.real), jnp.where(rows_of(a) > columns_of(a), factor, a))
+    return jnp.where(failed, not_a_number(a.dtype), factor)
 
 
 def _cholesky(a: Any) -> Any:
     """For a matrix that may be tall. The diagonal keeps its squares, whose signs say whether it is definite."""
     batch, _, size = a.shape
-    if size > UNROLLED:
+    if size > unrolled(a):
         return sweep(_cholesky_step, a, lambda _: None)[0]
     columns = []
     for done in range(size):
@@ -57,10 +59,10 @@ def lu(a: Any) -> tuple[Any, Any, Any]:
     def start(rows: int) -> Any:
         return lax.broadcasted_iota(np.int32, (batch, rows, 1), 1)
 
-    if min(rows, columns) <= UNROLLED:
+    if min(rows, columns) <= unrolled(a):
         return _unrolled_lu(a, start(rows))
     a, (order, _), pivots = sweep(_lu_step, a, lambda rows: (start(rows), np.int32(0)))
-    return a, pivots, jnp.roll(order, math.prod(blocking(min(rows, columns))), 1)[:, :rows, 0]
+    return a, pivots, jnp.roll(order, math.prod(blocking(min(rows, columns), unrolled(a))), 1)[:, :rows, 0]
 
 
 def _unrolled_lu(a: Any, order: Any) -> tuple[Any, Any, Any]:
@@ -72,7 +74,7 @@ def _unrolled_lu(a: Any, order: Any) -> tuple[Any, Any, Any]:
         chosen = rows_of(a) == best[..., None]
         (row, a), (source, order) = _exchange(a, chosen), _exchange(order, chosen)
         pivot = row[:, :, j : j + 1]
-        factors = a[:, :, j : j + 1] / jnp.where(pivot == 0, 1, pivot)
+        factors = over(a[:, :, j : j + 1], jnp.where(pivot == 0, 1, pivot))
         a = jnp.concatenate([a[:, :, :j], factors, a[:, :, j + 1 :] - factors * row[:, :, j + 1 :]], 2)
         finished.append(row)
         pivots.append(best + j)

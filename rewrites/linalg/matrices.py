@@ -7,7 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-UNROLLED = 16  # the most columns that are handled one by one without a loop
+from metalsafe.rewrites.axes import padded
+
+
+def unrolled(a: Any) -> int:
+    """The most columns that are handled one by one without a loop. A complex one takes several times the operations."""
+    return 8 if jnp.iscomplexobj(a) else 16
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -39,6 +44,19 @@ def over_real(a: Any, divisor: Any) -> Any:
     return lax.complex(a.real / divisor, a.imag / divisor) if jnp.iscomplexobj(a) else a / divisor
 
 
+def over(a: Any, divisor: Any) -> Any:
+    """A complex quotient takes a third of the operations without its limits at zero and infinity."""
+    if not jnp.iscomplexobj(divisor):
+        return over_real(a, divisor)
+    scale = magnitude(divisor)
+    unit = over_real(divisor, scale)
+    return a * over_real(unit.conj(), scale * squared_size(unit))
+
+
+def squared_size(a: Any) -> Any:
+    return a.real * a.real + a.imag * a.imag if jnp.iscomplexobj(a) else a * a
+
+
 def magnitude(a: Any) -> Any:
     """What LAPACK picks pivots by."""
     return abs(a.real) + abs(a.imag) if jnp.iscomplexobj(a) else abs(a)
@@ -50,18 +68,18 @@ def not_a_number(dtype: Any) -> Any:
 
 def grown(a: Any, rows: int, columns: int) -> Any:
     """With that many more rows and columns of zeros."""
-    return lax.pad(a, np.zeros((), a.dtype), [(0, 0, 0), (0, rows, 0), (0, columns, 0)]) if rows or columns else a
+    return padded(a, 0, [(0, 0), (0, rows), (0, columns)])
 
 
-def blocking(size: int) -> tuple[int, int]:
-    """How many blocks cover a size above `UNROLLED`, and their width.
+def blocking(size: int, narrow: int) -> tuple[int, int]:
+    """How many blocks cover a size above the `narrow` one that is unrolled, and their width.
 
     Wide blocks are split again in an inner loop, so that few steps touch the whole of a large matrix.
     """
     unit = 1
-    while size > 2 * unit * UNROLLED**2:
-        unit *= UNROLLED
-    count = -(-size // (unit * UNROLLED))
+    while size > 2 * unit * narrow**2:
+        unit *= narrow
+    count = -(-size // (unit * narrow))
     return count, -(-size // (count * unit)) * unit
 
 
@@ -78,7 +96,7 @@ def sweep(step: Step, a: Any, state: Callable[[int], Any]) -> tuple[Any, Any, An
     """
     batch, rows, columns = a.shape
     size = min(rows, columns)
-    count, width = blocking(size)
+    count, width = blocking(size, unrolled(a))
     end = count * width
     a = grown(a, max(end - rows, 0), max(end - columns, 0))
 

@@ -7,34 +7,39 @@ import numpy as np
 from jax import lax
 
 from metalsafe.rewrites.linalg.matrices import (
-    UNROLLED,
     adjoint,
     columns_of,
+    grown,
     keep,
     magnitude,
     matmul,
+    over,
     over_real,
     rows_of,
+    squared_size,
     sweep,
+    unrolled,
 )
 from metalsafe.rewrites.linalg.solves import substitute, substitute_backwards
 
 
 def geqrf(a: Any) -> tuple[Any, Any]:
     """R with the vectors below it, and their taus."""
-    if min(a.shape[1:]) > UNROLLED:
+    if min(a.shape[1:]) > unrolled(a):
         a, _, taus = sweep(_step, a, lambda _: None)
         return a, taus
-    finished, taus = [], []
-    for j in range(min(a.shape[1:])):
-        diagonal, tail, tau = _reflection(a[:, :, j : j + 1])
-        vector, right = jnp.concatenate([jnp.ones_like(tau), tail], 1), a[:, :, j + 1 :]
-        right = right - vector * keep(tau != 0, tau.conj() * (vector.conj() * right).sum(1, keepdims=True))
-        a = jnp.concatenate([a[:, :, :j], jnp.concatenate([diagonal, tail], 1), right], 2)
-        finished.append(a[:, :1])
+    (batch, rows, columns), above = a.shape, rows_of(a) <= columns_of(a)
+    upper, lower, taus = [], [], []
+    for j in range(min(rows, columns)):
+        diagonal, tail, tau = _reflection(a[:, :, :1])
+        vector, a = jnp.concatenate([jnp.ones_like(tau), tail], 1), a[:, :, 1:]
+        a = a - vector * (tau.conj() * (vector.conj() * a).sum(1, keepdims=True))
+        upper.append(jnp.concatenate([jnp.zeros((batch, 1, j), a.dtype), diagonal, a[:, :1]], 2))
+        lower.append(jnp.concatenate([jnp.zeros((batch, j + 1, 1), a.dtype), tail], 1))
         taus.append(tau)
         a = a[:, 1:]
-    return jnp.concatenate([*finished, a], 1), jnp.concatenate(taus, 1)[..., 0]
+    r, vectors = grown(jnp.concatenate(upper, 1), a.shape[1], 0), grown(jnp.concatenate(lower, 2), 0, a.shape[2])
+    return jnp.where(above, r, vectors), jnp.concatenate(taus, 1)[..., 0]
 
 
 def _reflection(column: Any) -> tuple[Any, Any, Any]:
@@ -42,7 +47,7 @@ def _reflection(column: Any) -> tuple[Any, Any, Any]:
     head, tail = column[:, :1], column[:, 1:]
     scale = magnitude(column).max(1, keepdims=True)  # the squares might overflow or vanish
     scaled = over_real(column, scale)
-    norm = scale * lax.sqrt((scaled * scaled.conj()).real.sum(1, keepdims=True))
+    norm = scale * lax.sqrt(squared_size(scaled).sum(1, keepdims=True))
     target = jnp.where(lax.bitcast_convert_type(head.real, np.int32) < 0, norm, -norm)
     needless = magnitude(tail).sum(1, keepdims=True) == 0
     if jnp.iscomplexobj(column):
@@ -50,7 +55,7 @@ def _reflection(column: Any) -> tuple[Any, Any, Any]:
     gap = head - target
     return (
         jnp.where(needless, head, target),
-        tail / jnp.where(needless, 1, gap),
+        over(tail, jnp.where(needless, 1, gap)),
         keep(~needless, over_real(-gap, target)),
     )
 

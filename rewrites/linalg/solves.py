@@ -7,7 +7,6 @@ import numpy as np
 from jax import lax
 
 from metalsafe.rewrites.linalg.matrices import (
-    UNROLLED,
     blocking,
     columns_of,
     grown,
@@ -15,8 +14,10 @@ from metalsafe.rewrites.linalg.matrices import (
     magnitude,
     matmul,
     not_a_number,
+    over,
     rows_of,
     transpose,
+    unrolled,
 )
 
 _ROWS_PER_TRIP = 8
@@ -44,13 +45,13 @@ def substitute(a: Any, b: Any, unit_diagonal: bool) -> Any:
     Inverting the diagonal blocks would take fewer steps, but its residual grows with their condition number.
     """
     batch, size, _ = a.shape
-    if size <= UNROLLED:
+    if size <= unrolled(a):
         rows = []
         for i in range(size):
-            rows.append(b[:, :1] if unit_diagonal else b[:, :1] / a[:, i : i + 1, i : i + 1])
+            rows.append(b[:, :1] if unit_diagonal else over(b[:, :1], a[:, i : i + 1, i : i + 1]))
             b = b[:, 1:] - a[:, i + 1 :, i : i + 1] * rows[-1]
         return jnp.concatenate(rows, 1)
-    count, width = blocking(size)
+    count, width = blocking(size, unrolled(a))
     extra = count * width - size
     a, b = grown(a, extra, extra), grown(b, extra, 0)
 
@@ -85,10 +86,10 @@ def tridiagonal_solve(below: Any, diagonal: Any, above: Any, b: Any, *, perturb_
     def eliminate(row: Any, following: Any) -> Any:
         stays = magnitude(row[:, :1]) >= magnitude(following[:, :1])
         pivot, other = jnp.where(stays, row, following), jnp.where(stays, following, row)
-        return shifted(other - other[:, :1] / pivot[:, :1] * pivot), pivot
+        return shifted(other - over(other[:, :1], pivot[:, :1]) * pivot), pivot
 
     def solve(later: Any, row: Any) -> Any:
-        x = (row[:, 3:] - row[:, 1:2] * later[0] - row[:, 2:3] * later[1]) / row[:, :1]
+        x = over(row[:, 3:] - row[:, 1:2] * later[0] - row[:, 2:3] * later[1], row[:, :1])
         return (x, later[0]), x
 
     last, upper = lax.scan(eliminate, shifted(rows[0]), rows[1:], unroll=_ROWS_PER_TRIP)

@@ -1,0 +1,160 @@
+"""Prints the size, the sequential steps and the accuracy of the linear algebra and FFT rules, as Markdown tables.
+
+Each program is repaired for jax-metal, and the repaired program is then run on the CPU. So the errors are those of the
+algorithms in float32, and say nothing of a GPU's own rounding. "Operations" counts the repaired program's, a loop's
+body once. "Executed" counts them as often as they run.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from metalsafe import jax_private
+from metalsafe.ir import Block
+from metalsafe.plugins import plugin_for
+from metalsafe.profiles import Profile
+from metalsafe.reader import Reader
+from metalsafe.rewrites import library  # noqa: F401
+from metalsafe.rewrites.repair import repair
+from metalsafe.writer import write
+
+Array = np.ndarray[Any, Any]
+CONDITION_NUMBERS = (1e1, 1e3, 1e6)
+
+
+class Repaired:
+    """A function as jax-metal would get it, for arguments of these types."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Array) -> None:
+        original = Reader().read(jax.make_jaxpr(function)(*arguments))
+        repaired = repair(original, Profile(plugin_for("METAL"), macos=15))
+        if repaired.blocked:
+            raise RuntimeError(f"not all on the GPU: {repaired.blocked}")
+        self.block = repaired.block
+        self._dtypes = [value.dtype for value in original.outputs]
+        jaxpr, constants = jax_private.opened(write(self.block))
+        self._run = jax.jit(lambda *parts: jax_private.eval_jaxpr(jaxpr, constants, *parts))
+
+    def __call__(self, *arguments: Array) -> list[Array]:
+        parts = [part for x in arguments for part in ((x.real, x.imag) if np.iscomplexobj(x) else (x,))]
+        results = map(np.asarray, self._run(*parts))
+        return [next(results) + 1j * next(results) if dtype.kind == "c" else next(results) for dtype in self._dtypes]
+
+    def counts(self) -> list[int]:
+        return [sum(1 for _ in self.block.walk()), *_executed(self.block)]
+
+
+def _executed(block: Block) -> tuple[int, int]:
+    """How many operations run, and how many loop trips."""
+    operations, trips = len(block.ops), 0
+    for op in block.ops:
+        times = op.params.get("trips", 0)
+        trips += times
+        for inner_operations, inner_trips in map(_executed, op.blocks):
+            operations, trips = operations + times * inner_operations, trips + times * inner_trips
+    return operations, trips
+
+
+def conditioned(rng: np.random.Generator, shape: tuple[int, int], condition: float, *, definite: bool) -> Array:
+    """A batch of square matrices whose singular values fall evenly, on a log scale, from 1 to 1 / condition."""
+    left, right = np.linalg.qr(rng.normal(size=(2, *shape, shape[-1])))[0]
+    values = np.logspace(0, -np.log10(condition), shape[-1])
+    return ((left * values) @ _transposed(left if definite else right)).astype(np.float32)
+
+
+def _transposed(a: Array) -> Array:
+    return a.swapaxes(-1, -2)
+
+
+def _relative(residual: Array, *factors: Array) -> float:
+    """The worst in the batch, in the Frobenius norm."""
+    scale = np.prod([np.linalg.norm(factor, axis=(1, 2)) for factor in factors], axis=0)
+    return float((np.linalg.norm(residual, axis=(1, 2)) / scale).max())
+
+
+def _lu_residual(a: Array, lu: Array, _: Array, order: Array) -> float:
+    product = (np.tril(lu, -1) + np.eye(a.shape[-1])) @ np.triu(lu)
+    return _relative(product - np.take_along_axis(a, order.astype(int)[..., None], 1), a)
+
+
+def _qr_residual(a: Array, q: Array, r: Array) -> float:
+    return max(_relative(q @ r - a, a), _relative(_transposed(q) @ q - np.eye(a.shape[-1]), q))
+
+
+def _right_sides(a: Any) -> Any:
+    return np.broadcast_to(np.cos(np.arange(2.0 * a.shape[-1], dtype=np.float32)).reshape(-1, 2), (*a.shape[:-1], 2))
+
+
+def _solve_residual(a: Array, x: Array) -> float:
+    return _relative(a @ x - _right_sides(a), a, x)
+
+
+# Each has a function of one matrix, and its residual from that matrix and the results.
+FACTORIZATIONS: dict[str, tuple[Callable[..., Any], Callable[..., float]]] = {
+    "cholesky": (lax.linalg.cholesky, lambda a, factor: _relative(factor @ _transposed(factor) - a, a)),
+    "triangular_solve": (lambda a: lax.linalg.triangular_solve(a, _right_sides(a), left_side=True), _solve_residual),
+    "lu": (lax.linalg.lu, _lu_residual),
+    "solve": (lambda a: jnp.linalg.solve(a, _right_sides(a)), _solve_residual),
+    "qr": (jnp.linalg.qr, _qr_residual),
+}
+
+
+def factorization_row(name: str, shape: tuple[int, int]) -> list[Any]:
+    """The residuals are those at the condition number where the ratio is worst."""
+    function, residual = FACTORIZATIONS[name]
+    rng = np.random.default_rng(0)
+    matrices = [conditioned(rng, shape, condition, definite=name == "cholesky") for condition in CONDITION_NUMBERS]
+    if name == "triangular_solve":
+        matrices = [np.linalg.qr(a, "r") for a in matrices]
+    repaired, reference = Repaired(function, matrices[0]), jax.jit(function)
+    residuals = [
+        [
+            residual(a.astype(float), *(np.asarray(x, float) for x in jax.tree.leaves(f(a))))
+            for f in (repaired, reference)
+        ]
+        for a in matrices
+    ]
+    ours, lapack = max(residuals, key=lambda pair: pair[0] / pair[1] if pair[0] == pair[0] else np.inf)
+    return [name, f"{shape[0]:,} of {shape[1]} x {shape[1]}", *repaired.counts(), ours, lapack, f"{ours / lapack:.1f}"]
+
+
+def fft_row(name: str, shape: tuple[int, ...]) -> list[Any]:
+    x = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32)
+    x = x[..., 0] if name.startswith("r") else x.view(np.complex64)[..., 0]
+    function, exact = getattr(jnp.fft, name), getattr(np.fft, name)(x.astype(np.promote_types(x.dtype, float)))
+    repaired = Repaired(function, x)
+    ours, cpu = (
+        float(np.linalg.norm(np.asarray(y) - exact) / np.linalg.norm(exact)) for y in (*repaired(x), function(x))
+    )
+    return [name, " x ".join(f"{n:,}" for n in shape), repaired.counts()[0], ours, cpu, f"{ours / cpu:.1f}"]
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    print("|", " | ".join(heads), "|\n|" + " --- |" * len(heads))
+    for row in rows:
+        cells = (
+            f"{cell:.1e}" if isinstance(cell, float) else f"{cell:,}" if isinstance(cell, int) else cell for cell in row
+        )
+        print("|", " | ".join(cells), "|", flush=True)
+    print()
+
+
+def main() -> None:
+    with jax.default_device(jax.devices("cpu")[0]):
+        print_table(
+            ["Function", "Matrices", "Operations", "Executed", "Loop trips", "Residual", "LAPACK's", "Ratio"],
+            (factorization_row(name, shape) for name in FACTORIZATIONS for shape in ((10_000, 4), (4, 128), (1, 1024))),
+        )
+        transforms = [("fft", (n,)) for n in (64, 1009, 4096, 1_000_000, 2**20, 1_000_003)]
+        transforms += [("rfft", (2**20,)), ("irfft", (2**19 + 1,)), ("fft2", (1024, 1024))]
+        print_table(
+            ["Function", "Shape", "Operations", "Error", "The CPU's", "Ratio"], (fft_row(*t) for t in transforms)
+        )
+
+
+if __name__ == "__main__":
+    main()
