@@ -14,57 +14,61 @@ from jax import lax
 from metalsafe.facts import MOVES
 from metalsafe.ir import Op, Value, is_float
 from metalsafe.rewrites.formulas import in_float32, polynomial
-from metalsafe.rewrites.registry import Defect, Example, defect, rule
+from metalsafe.rewrites.registry import Defect, Example, Match, defect, rule
 from metalsafe.rewrites.samples import array, floats, ints
 
 LOG_2 = math.log(2)
 _HUGE = 2.0**30  # beyond it 1 is lost beside x, and well beyond it x * x overflows
 _TINY = array([3e-9, -2e-8, 5e-6])
 
-# They change no value, and a compiler may drop them or make a reshape of them.
-_KEEP_VALUES = MOVES | {"convert_element_type", "optimization_barrier", "gather", "abs", "floor", "ceil", "round"}
-_NEUTRAL = {"add": 0, "sub": 0, "or": 0, "xor": 0, "mul": 1, "div": 1, "pow": 1, "shift_left": 0}
-_REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
+# Their result holds only values of their operand, and a compiler may drop them.
+_KEEP_VALUES = MOVES | {"convert_element_type", "optimization_barrier"}
+# A compiler may drop these too: for a constant operand of 0 or 1, along an axis of one element, or in pairs.
+_MAY_FOLD = frozenset({
+    "add", "sub", "mul", "div", "pow", "integer_pow", "and", "or", "xor", "max", "min", "neg", "abs", "select_n",
+    "bitcast_convert_type", "concatenate", "pad", "gather", "sort", "reduce_sum", "reduce_prod", "reduce_max",
+    "reduce_min",
+})  # fmt: skip
 
 
-def _same_values(op: Op) -> Value | None:
-    """The operand that holds every value of the result, if that operand holds only 0 and 1."""
-    if op.blocks or not op.inputs:
+def _may_fold_to(op: Op) -> Value | None:
+    """The operand that may be all that is left of this operation."""
+    varying = {x for x in op.inputs if not x.foldable}
+    if op.name not in _MAY_FOLD or len(varying) != 1 or (left := varying.pop()).size > op.output.size:
         return None
-    first, last = op.inputs[0], op.inputs[-1]
-    if op.name in _KEEP_VALUES:
-        return None if op.name == "gather" and op.params["mode"].name == "FILL_OR_DROP" else first
-    if op.name in _NEUTRAL:
-        commutes = op.name in ("add", "or", "xor", "mul")
-        neutral = _NEUTRAL[op.name]
-        return first if last.scalar == neutral else last if commutes and first.scalar == neutral else None
-    if op.name in (*_REDUCTIONS, "concatenate"):
-        return first if first.size == op.output.size else None
-    if op.name == "pad":
-        return first if not np.any(op.params["padding_config"]) else None
-    if op.name == "neg":
-        return first.maker.inputs[0] if first.maker and first.maker.name == "neg" else None
-    is_same = (op.name in ("max", "min", "and", "mul") and first is last) or op.params.get("y", 0) > 0
-    return first if is_same else None
+    if op.name == "select_n" and left is op.inputs[0]:
+        return None
+    neutral = (0,) if op.name in ("add", "sub") else (1,) if op.name in ("mul", "div", "pow") else None
+    return None if neutral and any(x.scalar not in (None, *neutral) for x in op.inputs) else left
 
 
 @defect("log", symptom="aborts on the logarithm of a comparison", source="jax#25935")
-def log_of_comparison(op: Op) -> bool:
-    value: Value | None = op.inputs[0]
-    while value and value.maker and value.dtype != np.bool_:
-        value = _same_values(value.maker)
-    return bool(value and value.dtype == np.bool_ and (value.maker or op.in_loop) and is_float(op.output.dtype))
+def log_of_comparison(op: Op) -> Match | None:
+    value, is_mask = op.inputs[0], True
+    while value.maker and value.dtype != np.bool_:
+        if value.maker.name in _KEEP_VALUES:
+            value = value.maker.inputs[0]
+        elif left := _may_fold_to(value.maker):
+            value, is_mask = left, False
+        else:
+            return None
+    computed = value.maker is not None or (op.in_loop and value.constant is None)
+    return Match(is_mask=is_mask) if value.dtype == np.bool_ and computed and is_float(op.output.dtype) else None
 
 
 @rule(
     log_of_comparison,
     evidence="compiler",
     example=Example(lambda k: jnp.log(k == 1), ints(6, below=3)),
-    near_miss=Example(lambda k: jnp.log(k + 1), ints(6, below=3)),
+    near_miss=Example(lambda k: jnp.log((k == 1) + 0.5), ints(6, below=3)),
 )
-def log_of_mask_as_where(x: Any) -> Any:
-    """`log(mask)` becomes `where(mask, 0, -inf)`."""
-    return jnp.where(x != 0, x.dtype.type(0), x.dtype.type(-np.inf))
+def log_of_mask_as_where(x: Any, *, is_mask: bool) -> Any:
+    """`log(mask)` becomes `where(mask, 0, -inf)`.
+
+    If the operand only may be the mask, as in `log(mask * constants)`, a select comes before the logarithm too.
+    """
+    number, is_set = x.dtype.type, x != 0
+    return jnp.where(is_set, number(0) if is_mask else lax.log(jnp.where(is_set, x, number(1))), number(-np.inf))
 
 
 def _on_floats(name: str, operation: str, symptom: str, source: str, *, modelled: bool = True) -> Defect:

@@ -55,6 +55,7 @@ def test_log_of_a_mask_however_it_arrives():
         x = mask.astype(np.float32)
         forms = [mask, mask.T, mask.astype(np.int8).ravel(), jnp.broadcast_to(mask, (2, *k.shape)), x * 1, 0 + x, x**1]
         forms += [lax.neg(-x), x[None].sum(0), jnp.pad(x, 0), lax.optimization_barrier(x), x.astype(np.float16), x[0]]
+        forms += [x * np.ones(k.shape, np.float32), x * np.float32([1, 2, -3]), jnp.where(jnp.arange(3) < 5, x, 7)]
         in_loop = lax.fori_loop(0, 2, lambda _, total: total + jnp.log(x), jnp.zeros(k.shape))
         return [jnp.log(form) for form in forms], in_loop, jnp.log2(x), lax.acosh(x), lax.log1p(x), lax.lgamma(x)
 
