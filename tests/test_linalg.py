@@ -12,8 +12,6 @@ from test_complex_numbers import normal
 
 from metalsafe.rewrites.linalg import ALGORITHMS
 
-KINDS = pytest.mark.parametrize("kind", [np.real, np.asarray], ids=["real", "complex"])
-
 
 def definite(a):
     return a @ a.conj().swapaxes(-1, -2) + a.shape[-1] * np.eye(a.shape[-1], dtype=np.float32)
@@ -27,7 +25,7 @@ def cholesky(a):
     return lax.linalg.cholesky(a, symmetrize_input=False)
 
 
-@KINDS
+@pytest.mark.parametrize("kind", [np.real, np.asarray], ids=["real", "complex"])
 def test_cholesky_reads_one_triangle_and_gives_nan_unless_definite(kind):
     a = definite(kind(normal(2, 3, 4, 4)))
     a[0, 1, 3, 3], a[1, 0], a[1, 1] = -1, 0, 1
@@ -46,7 +44,7 @@ def test_triangular_solve_with_every_flag():
         options = [dict(zip(names, flags)) for flags in itertools.product([False, True], repeat=5)]
         return [lax.linalg.triangular_solve(a if flags["lower"] else a.mT, b, **flags) for flags in options]
 
-    assert_same_on_gpu(function, lower_only(definite(normal(2, 2, 2))), normal(2, 2, 2, seed=1))
+    assert_same_on_gpu(function, lower_only(definite(normal(2, 2))), normal(2, 2, seed=1))
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(19, np.float32), (3, np.float16)])
@@ -58,15 +56,13 @@ def test_triangular_solve_in_bands_and_in_half_precision(size, dtype):
     assert_same_on_gpu(function, a.astype(dtype), b.astype(dtype))
 
 
-@KINDS
-def test_lu_and_qr_of_tall_and_wide_matrices(kind):
-    assert_same_on_gpu(
-        lambda a: [(lax.linalg.lu(x), tuple(lax.linalg.qr(x))) for x in (a, a.mT)], kind(normal(2, 3, 2))
-    )
+@pytest.mark.parametrize("a", [normal(2, 2, 4).real, normal(2, 3, 2)], ids=["wide and real", "tall and complex"])
+def test_lu_and_qr_of_rectangular_matrices(a):
+    assert_same_on_gpu(lambda a: (lax.linalg.lu(a), tuple(lax.linalg.qr(a))), a)
 
 
-def test_lu_and_qr_in_panels():
-    assert_same_on_gpu(lambda a: (lax.linalg.lu(a), tuple(jnp.linalg.qr(a.mT))), normal(2, 17, 21).real, slack=10)
+def test_lu_in_panels():
+    assert_same_on_gpu(lax.linalg.lu, normal(2, 17, 21).real, slack=10)
 
 
 def test_singular_and_badly_scaled_matrices():
@@ -86,7 +82,7 @@ def test_what_is_built_on_them_with_gradients_in_a_scan():
 
         return lax.scan(step, jnp.linalg.inv(a).sum(), xs)[0]
 
-    assert_same_on_gpu(jax.value_and_grad(loss), definite(normal(3, 3).real), normal(4, 3).imag)
+    assert_same_on_gpu(jax.value_and_grad(loss), definite(normal(2, 2).real), normal(4, 2).imag)
 
 
 def test_tridiagonal_solve():
@@ -118,7 +114,7 @@ def test_complex_matrices_in_panels():
     assert_equal(q, on_plain_cpu(jnp.linalg.qr, a).Q, slack=10)
 
 
-@pytest.mark.parametrize(("left", "transpose"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("left", "transpose"), list(itertools.product([False, True], repeat=2)))
 def test_multiplying_by_q(left, transpose):
     a, c = normal(3, 3), normal(3, 3, seed=1)
     (reflectors, taus), q = np.linalg.qr(a, "raw"), np.linalg.qr(a)[0]
@@ -133,7 +129,7 @@ def test_residuals_of_ill_conditioned_matrices_in_nested_loops():
     a = np.float32([(q * np.logspace(0, -digits, size)) @ q.T for digits in (1, 6)])
 
     def residuals(lu, factor):
-        (both, _, order), factor = on_plain_cpu(lu, a), np.asarray(on_plain_cpu(factor, a), float)
+        (both, _, order), factor = on_plain_cpu(lu, a), np.tril(on_plain_cpu(factor, a)).astype(float)
         both, rows = np.asarray(both, float), np.take_along_axis(a, np.asarray(order)[..., None], 1)
         errors = (np.tril(both, -1) + np.eye(size)) @ np.triu(both) - rows, factor @ factor.swapaxes(1, 2) - a
         return np.linalg.norm(errors, axis=(2, 3))

@@ -61,7 +61,8 @@ _ELEMENTWISE: dict[str, Function] = {
     "min": arithmetic.minimum,
     "pow": lambda z, w: functions.power(z, _pair(w)),
     "optimization_barrier": lambda *operands: lax.optimization_barrier(operands),
-} | {
+}
+_ELEMENTWISE |= {
     name: getattr(functions, name)
     for name in (
         "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh",
@@ -87,7 +88,8 @@ _ON_PAIRS: dict[str, Function] = {
     "scatter-mul": indexing.scatter_mul,
     "scatter-max": partial(indexing.scatter_extreme, largest=True),
     "scatter-min": partial(indexing.scatter_extreme, largest=False),
-} | dict.fromkeys(
+}
+_ON_PAIRS |= dict.fromkeys(
     (
         "neg", "add", "sub", "select_n", "broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "pad",
         "concatenate", "dynamic_slice", "dynamic_update_slice", "reduce_sum", "cumsum", "reduce_window_sum",
@@ -135,7 +137,7 @@ class ComplexAsPairs(Carrier):
 
     def split(self, whole: Any) -> Parts:
         if isinstance(whole, np.ndarray | np.generic):
-            return [np.array(whole.real), np.array(whole.imag)]
+            return [np.asarray(whole).real.copy(), np.asarray(whole).imag.copy()]
         return [lax.real(whole), lax.imag(whole)]
 
     def join(self, parts: Parts, dtype: Any) -> Any:

@@ -12,7 +12,7 @@ from jax import lax
 from metalsafe.ir import Op
 from metalsafe.rewrites.linalg import elimination, reflections, solves
 from metalsafe.rewrites.registry import Example, defect, rule
-from metalsafe.rewrites.samples import floats
+from metalsafe.rewrites.samples import array, floats
 
 
 def _batched(algorithm: Callable[..., Any], core_rank: int = 2) -> Callable[..., Any]:
@@ -142,7 +142,7 @@ def tridiagonal_without_pivots(op: Op) -> bool:
     group="linalg",
     evidence="compiler",
     optional=True,
-    example=Example(lax.linalg.tridiagonal_solve, *np.float32([[0, 1, 2], [0, 3, 1], [2, 1, 0]]), floats(3, 2)),
+    example=Example(lax.linalg.tridiagonal_solve, *array([[0, 1, 2], [0, 3, 1], [2, 1, 0]]), floats(3, 2)),
     near_miss=_PRODUCT,
 )
 def tridiagonal_with_pivots(*operands: Any, **params: Any) -> Any:
