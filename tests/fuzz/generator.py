@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,8 +59,8 @@ class Generator(random.Random):
         return self.choices([0, 1, 2, 3, 4, 5, 7], [0.3, 3, 5, 6, 4, 2, 1])[0]
 
     def shape(self, rank: int | None = None) -> tuple[int, ...]:
-        if rank is None and self.chance(0.03):
-            return self.choice([(1031,), (35, 33), (2, 1100)])  # the plugin folds only up to 1,024 elements
+        if rank is None and self.chance(0.08):  # the plugin folds in other ways beyond 32 and 1,024 elements
+            return self.choice([(37,), (3, 50), (130,), (17, 2, 9), (1031,), (35, 33), (2, 1100)])
         rank = self.choices(range(6), [1, 5, 6, 4, 1.5, 0.5])[0] if rank is None else rank
         return tuple(min(self.length(), 3 if rank > 3 else 7) for _ in range(rank))
 
@@ -211,7 +212,8 @@ def _defined(function: Function) -> list[Variable]:
 def generate(seed: int, number: int) -> Program:
     """The same seed and number give the same program on one release of JAX."""
     generator = Generator(f"{seed} {number}")
-    with jax_private.x64(generator.x64):
+    with jax_private.x64(generator.x64), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         generator.extend(generator.randint(2, 7))
     read = set().union(*(step.reads() for step in generator.steps))
     results = tuple(x for x in generator.scope if x.name not in read or generator.chance(0.1))

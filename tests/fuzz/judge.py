@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,13 +43,14 @@ def on_cpu(program: Program) -> list[Any]:
         return jax.block_until_ready(jax.tree.leaves(jax.jit(function)(*arguments)))
 
 
-def judge(program: Program) -> Outcome:
+def judge(program: Program, after_cpu: Callable[[], None] = lambda: None) -> Outcome:
     with warnings.catch_warnings(record=True) as caught, jax_private.x64(program.x64):
         warnings.simplefilter("always")
         try:
             expected = on_cpu(program)
         except Exception as error:
             return Outcome("invalid", _first_line(error))
+        after_cpu()
         function, arguments = program.load()
         try:
             actual = jax.block_until_ready(jax.tree.leaves(metalsafe.jit(function)(*arguments)))

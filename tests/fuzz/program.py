@@ -1,6 +1,7 @@
 """A program as lines of Python, so that what is printed after a failure is exactly what ran."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 HEADER = "import jax\nimport jax.numpy as jnp\nimport numpy as np\nfrom jax import lax\nfrom numpy import inf, nan\n"
+_loads = itertools.count()
 _NAME = re.compile(r"\bv\d+\b")
 
 
@@ -111,7 +113,8 @@ class Program:
 
 def execute(source: str) -> dict[str, Any]:
     scope: dict[str, Any] = {}
-    exec(compile(source, "<random program>", "exec"), scope)
+    # A fallback is told once for each file and line, so every load has a name of its own.
+    exec(compile(source, f"<random program {next(_loads)}>", "exec"), scope)
     return scope
 
 

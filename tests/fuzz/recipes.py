@@ -44,7 +44,7 @@ def choose(g):
     y, z = g.like(x.shape, x.dtype), g.like(g.choice([(), x.shape]), x.dtype)
     if g.chance(0.6):
         g.emit(f"jnp.where({g.like(g.choice([(), x.shape, x.shape]), 'bool')}, {x}, {z})")
-    elif g.chance(0.5):
+    elif x.dtype != "bool" and g.chance(0.5):
         g.emit(f"lax.clamp({z}, {x}, {y})")
     else:
         g.emit(f"lax.select_n({g.like(x.shape, 'int32')} % 3, {x}, {y}, {g.like(x.shape, x.dtype)})")

@@ -1,35 +1,45 @@
 """Runs many programs in a child process, which is replaced after a crash and before it has grown large."""
 
 import collections
+import contextlib
 import multiprocessing
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import jax
 
 import metalsafe
 from metalsafe.emulator import device
 
 from .generator import generate
 from .judge import FAULTS, Outcome, judge
+from .program import Program
 from .shrinker import shrink
 
 PROGRAMS_PER_PROCESS = 150  # XLA never frees all of a compiled program
-TIME_LIMIT = 300  # seconds, for one program or one shrinking
+TIME_LIMIT = 300  # seconds, for one stage of a program
 
 
 def _serve(pipe: Any, seed: int, numbers: Sequence[int], macos: int, disable: str, attempts: int) -> None:
-    """Sends each program's source, its outcome, and after a fault the smallest program's source and outcome."""
+    """Before each stage of a program it sends the outcome and source that hold if it dies there; then None."""
     device.install(macos=macos)
+    jax.config.update("jax_disable_most_optimizations", True)  # compiling takes the time, not running
     metalsafe.configure(placement="gpu", guard="off", fallback="warn", disable=disable)
     for number in numbers:
-        program = generate(seed, number)
-        pipe.send(program.source())
-        outcome = judge(program)
-        pipe.send(outcome)
-        if outcome.kind in FAULTS:
-            small = shrink(program, lambda candidate, outcome=outcome: judge(candidate).is_like(outcome), attempts)
-            pipe.send((small.source(), judge(small)))
+        _try(generate(seed, number), pipe.send, attempts)
+        pipe.send(None)
         device.compilations.clear()
+
+
+def _try(program: Program, send: Callable[[Any], None], attempts: int) -> None:
+    source = program.source()
+    send((Outcome("invalid", "XLA's own CPU compiler ends the process"), source))
+    outcome = judge(program, after_cpu=lambda: send((Outcome("crash", "the process dies or hangs"), source)))
+    send((outcome, source))
+    if outcome.kind in FAULTS:
+        small = shrink(program, lambda candidate: judge(candidate).is_like(outcome), attempts)
+        send((judge(small), small.source()))
 
 
 def results(seed: int, numbers: Sequence[int], *options: Any) -> Iterator[tuple[int, Outcome, str]]:
@@ -43,27 +53,28 @@ def results(seed: int, numbers: Sequence[int], *options: Any) -> Iterator[tuple[
         theirs.close()
         try:
             for number in batch:
-                # An end here is a fault of the generator or the set-up, and the child has printed it.
-                numbers, source, outcome = numbers[1:], _receive(ours), None
-                try:
-                    outcome = _receive(ours)
-                    if outcome.kind in FAULTS:
-                        source, outcome = _receive(ours)
-                except (EOFError, TimeoutError) as error:
-                    problem = "the process hangs" if isinstance(error, TimeoutError) else "the process died"
-                    yield number, outcome or Outcome("crash", problem), source
+                numbers = numbers[1:]
+                latest, alive = _follow(ours)
+                if latest is None:
+                    raise RuntimeError(f"program {number} could not be made: see the error above")
+                yield number, *latest
+                if not alive:
                     break
-                yield number, outcome, source
         finally:
             child.kill()
             child.join()
             ours.close()
 
 
-def _receive(pipe: Any) -> Any:
-    if not pipe.poll(TIME_LIMIT):
-        raise TimeoutError
-    return pipe.recv()
+def _follow(pipe: Any) -> tuple[tuple[Outcome, str] | None, bool]:
+    """The child's last word on one program, and whether the child goes on."""
+    latest = None
+    with contextlib.suppress(EOFError):
+        while pipe.poll(TIME_LIMIT):
+            if (message := pipe.recv()) is None:
+                return latest, True
+            latest = message
+    return latest, False
 
 
 def report(outcomes: Iterable[tuple[int, Outcome, str]]) -> bool:
