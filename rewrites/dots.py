@@ -179,7 +179,7 @@ def _product_of_bytes(x: Any, y: Any, magnitudes: tuple[int, int]) -> Any:
 
 def _bytes(x: Any, magnitude: int) -> list[Any]:
     """Digits in base 256, lowest first. The last has the sign, and none is beyond ±255."""
-    digits = []
+    digits: list[Any] = []
     while magnitude > 255 and len(digits) + 1 < x.dtype.itemsize:
         digits.append(x & x.dtype.type(255))
         x, magnitude = x >> x.dtype.type(8), -(-magnitude // 256)
@@ -266,16 +266,16 @@ def dot_per_group(
     sizes = sizes.astype(np.int32)
     ends, rows = lax.cumsum(sizes), lax.broadcasted_iota(np.int32, x.shape, ragged)
 
-    def product(start: Any, end: Any, right: Any, axes: Any) -> Any:
-        left = lax.select((start <= rows) & (rows < end), x, jnp.zeros_like(x))
+    def product(span: Any, right: Any, axes: Any) -> Any:
+        left = lax.select((span[0] <= rows) & (rows < span[1]), x, jnp.zeros_like(x))
         return lax.dot_general(left, right, axes, precision, preferred_element_type=out.dtype)
 
     if ragged in summed:
-        return lax.map(lambda span: product(*span, y, numbers.dot_dimension_numbers), (ends - sizes, ends))
+        return lax.map(lambda span: product(span, y, numbers.dot_dimension_numbers), (ends - sizes, ends))
     (group,) = numbers.rhs_group_dimensions
     y_summed, y_batch = ([axis - (axis > group) for axis in axes] for axes in (y_summed, y_batch))
 
     def add_group(total: Any, part: Any) -> tuple[Any, None]:
-        return total + product(*part, ((summed, y_summed), (batch, y_batch))), None
+        return total + product(part[:2], part[2], ((summed, y_summed), (batch, y_batch))), None
 
     return lax.scan(add_group, jnp.zeros(out.shape, out.dtype), (ends - sizes, ends, jnp.moveaxis(y, group, 0)))[0]

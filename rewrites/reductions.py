@@ -50,7 +50,7 @@ def fold_elementwise(*operands: Any, jaxpr: Any, dimensions: tuple[int, ...], ou
         return NotImplemented
     xs = tuple(grouped(x, other_axes(x.ndim, dimensions), dimensions) for x in xs)
     terms = [fold_pairs(combine, xs)] if count > IN_TURN else [[x[:, i] for x in xs] for i in range(count)]
-    totals = functools.reduce(combine, terms, [lax.broadcast(x, xs[0].shape[:1]) for x in initial])
+    totals = functools.reduce(combine, [[lax.broadcast(x, xs[0].shape[:1]) for x in initial], *terms])
     return [total.reshape(out.shape) for total in totals]
 
 

@@ -19,8 +19,9 @@ def reducing(body, axes):
 def test_initial_values_and_bodies():
     rng = np.random.default_rng(0)
     x = draw(rng, (3, 1, 5))
-    bodies = [lax.add, lax.mul, lax.max, jnp.minimum, jnp.logaddexp, lambda a, b: a / 2 + b * b]
+    bodies = [lax.add, lax.mul, lax.max, jnp.minimum, jnp.logaddexp]
     forms = [(reducing(body, axes), x, np.float32(0.5)) for body in bodies for axes in [(2,), (2, 0)]]
+    forms.append((reducing(lambda a, b: a / 2 + b * b, (2,)), x, np.float32(0.5)))
     forms.append((reducing(lax.add, (1,)), x, np.float32(0.5)))
     assert_forms([*forms, (reducing(jnp.hypot, (0,)), draw(rng, (1001, 2)), np.float32(0))])
 

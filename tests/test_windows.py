@@ -54,7 +54,10 @@ def test_derivatives(monoid, seed=0):
     forms = []
     for rank, values in [(1, special), (2, draw), (4, special), (5, draw)]:
         shape, window = random_window(rng, rank, plain=True)
-        forms.append((tangent_and_gradient(pool(monoid, window)), values(rng, shape)))
+        both = tangent_and_gradient(pool(monoid, window))
+        # Which of several equal elements gives the tangent of a window over several axes varies with the JAX release.
+        function = (lambda x, both=both: both(x)[1]) if rank == 4 else both
+        forms.append((function, values(rng, shape)))
     assert_forms(forms)
 
 
