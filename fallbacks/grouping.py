@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Mapping, Sequence
 
 from metalsafe.ir import Op
@@ -29,7 +30,7 @@ class Graph:
         self.after: dict[Op, list[Op]] = {op: [] for op in ops}
         for op in ops:
             self.before[op].update((x.maker, None) for x in self.reads[op] if x.maker in self.before)  # type: ignore[misc]
-        for earlier, later in zip(in_order, in_order[1:]):
+        for earlier, later in itertools.pairwise(in_order):
             self.before[later][earlier] = None
         for op, sources in self.before.items():
             for source in sources:

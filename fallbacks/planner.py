@@ -15,8 +15,8 @@ from metalsafe.guard import guard
 from metalsafe.ir import CALLBACKS, Block, Op, Value, closed
 from metalsafe.places import current_place
 from metalsafe.report import Note, Stage
-from metalsafe.stages import notes_on, rules_of, stage_of
 from metalsafe.rewrites.repair import Repair
+from metalsafe.stages import notes_on, rules_of, stage_of
 from metalsafe.target import Target
 
 

@@ -54,7 +54,8 @@ def _marked(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fun, updated=())
     def marked(*arguments: Any, **named: Any) -> Any:
-        return fun(*arguments, **named)
+        with hook.covering_eager_operations():
+            return fun(*arguments, **named)
 
     marked.__name__ = _name(fun) + marks.SAFE
     if inspect.isfunction(fun):

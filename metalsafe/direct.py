@@ -1,4 +1,4 @@
-"""A program that is all on the GPU: JAX's own lowering and executable, watched by the guard until they have run once."""
+"""A program that is all on the GPU: JAX's own lowering and executable, which the guard watches for one run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -41,7 +41,10 @@ def read(jaxpr: Any, platform: str, *, pinned: bool = False, prefers_cpu: bool =
     return (Pass().run(block) if any(op.blocks for op in block.ops) else block), reader.devices
 
 
-def prepare(block: Block, target: Target, name: str, announce: Callable[[Step], None]) -> Program:
+def prepare(
+    block: Block, target: Target, name: str, announce: Callable[[Step], None], *, direct: bool = True
+) -> Program:
+    """Without `direct`, it gives a plan even for one GPU program."""
     block, bound = preparation.hoist_constants(block)
     planner = Planner(target, name, announce, has_effects=any(map(has_effects, block.ops)))
     report = functools.partial(Report, name, target.profile.plugin)
@@ -56,7 +59,7 @@ def prepare(block: Block, target: Target, name: str, announce: Callable[[Step], 
     whole = Group(Where.GPU, block.ops)
     has_choice = repaired.blocked or calls_back or (repaired.optional and target.weighs_costs)
     one_program = not has_choice or [group.where for group in placer.layout(block).groups] == [Where.GPU]
-    if one_program and not calls_back and not bound and _has_plain_boundary(block, planner):
+    if direct and one_program and not calls_back and not bound and _has_plain_boundary(block, planner):
         code = GpuCode(block, target, name, repaired)
         if not (faults := guard.known_faults(code)):
             stage = gpu_stage(code, placer.group_seconds(whole), placer.chosen_for_gpu(whole))
@@ -79,4 +82,5 @@ def _repaired(block: Block, target: Target) -> tuple[Block, Repair]:
 def _has_plain_boundary(block: Block, planner: Planner) -> bool:
     """Whether the GPU takes and gives the program's arrays as they are. Parts would not match JAX's arguments."""
     profile, values = planner.target.profile, (*block.inputs, *block.outputs)
-    return all(profile.holds(value.dtype) and planner.mover.is_plain(value.dtype) for value in values)
+    plain = all(profile.holds(value.dtype) and planner.mover.is_plain(value.dtype) for value in values)
+    return plain and all(value.size for value in block.outputs)  # plugins drop or refuse an empty result

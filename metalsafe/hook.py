@@ -1,9 +1,11 @@
 """Steps between JAX and its compiler, for marked functions or for all. It is reached only on a cache miss."""
 
+import contextlib
+import contextvars
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +18,8 @@ _EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_
 _lock = threading.Lock()
 _installed = False
 _enabled = False
+_tracing = contextvars.ContextVar("tracing", default=False)
+_jax_memory_analysis = jax.stages.Compiled.memory_analysis
 # For each jaxpr, its lowerings by device and options. They go when JAX's own caches drop the jaxpr.
 _lowerings: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
@@ -35,6 +39,27 @@ def install() -> None:
     jax_private.hook_lowering(_lower)
     jax_private.hook_pmap(_lower_pmap)
     jax_private.hook_device_put(_device_for)
+    # Both of these crash jax-metal outside any program.
+    jax_private.keep_client("METAL", on_restart=_forget_lowerings)
+    jax.stages.Compiled.memory_analysis = _memory_analysis
+
+
+def _memory_analysis(compiled: Any) -> Any:
+    executable = compiled.runtime_executable()
+    return None if executable and executable.client.platform == "METAL" else _jax_memory_analysis(compiled)
+
+
+@contextlib.contextmanager
+def covering_eager_operations() -> Iterator[None]:
+    """While a marked function is traced, what it computes at once, as in `ensure_compile_time_eval`, is ours too."""
+    gpu = None if _enabled or jax_private.MISSING else _apple_default()
+    token = _tracing.set(True)
+    try:
+        # Naming the device that was the default anyway keeps these apart from the bare plugin's in JAX's caches.
+        with jax.default_device(gpu) if gpu else contextlib.nullcontext():
+            yield
+    finally:
+        _tracing.reset(token)
 
 
 def enable() -> None:
@@ -60,15 +85,19 @@ def _switch(on: bool) -> None:
 def forget_programs() -> None:
     """Drops every compiled program, so that a change of rules or settings applies to functions already called."""
     if _lowerings or jax_private.backends_are_initialized is None or jax_private.backends_are_initialized():
-        _lowerings.clear()
         jax.clear_caches()
+    _forget_lowerings()
+
+
+def _forget_lowerings() -> None:
+    _lowerings.clear()
     if "metalsafe.target" in sys.modules:
         sys.modules["metalsafe.target"].forget_targets()
 
 
 def _lower(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any:
     marked = marks.is_marked(options["name"]) or marks.holds_mark(jaxpr)
-    if not (marked or _enabled) or (wish := _wish(arguments, jaxpr, options)) is None:
+    if not (marked or _enabled or _tracing.get()) or (wish := _wish(arguments, jaxpr, options)) is None:
         return None
     device, platform, committed = wish
     if not marked and platform not in startup.APPLE_PLATFORMS:
@@ -118,7 +147,7 @@ def _must_leave(dtype: Any, device: Any, *, stored: bool = False) -> bool:
     """Whether this is an Apple GPU whose programs cannot hold the type; with `stored`, nor its buffers."""
     if device.platform not in startup.APPLE_PLATFORMS or not isinstance(dtype, np.dtype) or dtype in _EVERYWHERE:
         return False
-    from metalsafe.profiles import plugin_for
+    from metalsafe.plugins import plugin_for
 
     plugin = plugin_for(device.platform)
     return dtype.name not in plugin.dtypes and not (stored and dtype.name in plugin.stored_dtypes)
@@ -150,7 +179,7 @@ class _PmapLowering:
 def _device_for(x: Any, wanted: Any) -> Any:
     """The CPU, for an array that the GPU cannot hold."""
     dtype = getattr(x, "dtype", None) if type(x) not in (float, complex) else np.dtype(type(x))
-    if not _enabled or not isinstance(dtype, np.dtype) or dtype in _EVERYWHERE:
+    if not (_enabled or _tracing.get()) or not isinstance(dtype, np.dtype) or dtype in _EVERYWHERE:
         return None
     if wanted is None and isinstance(x, jax.Array):
         return None

@@ -42,6 +42,8 @@ default_device = _find("interpreters.pxla:_get_default_device", "interpreters.px
 untraced = _find("core:eval_context")
 check_special = _find("dispatch:check_special")
 _CompiledCallParams = _find("stages:CompiledCallParams")
+_bridge = _find("xla_bridge:")
+_init_backend = _find("xla_bridge:_init_backend")
 _jit = _find("api:jit")
 _Var = _find("core:Var")
 _Jaxpr = _find("core:Jaxpr")
@@ -52,6 +54,7 @@ _InputEffect = _find("effects:JaxprInputEffect")
 _NamedAxisEffect = _find("core:NamedAxisEffect")
 _lowerings = _find("interpreters.mlir:_lowerings")
 _platform_lowerings = _find("interpreters.mlir:_platform_specific_lowerings")
+_donating_platforms = _find("interpreters.mlir:_platforms_with_donation")
 _LoweringParameters = _find("interpreters.mlir:LoweringParameters")
 _resolve_and_lower = _find("pjit:_resolve_and_lower")
 _device_put_impl = _find("dispatch:_device_put_impl")
@@ -70,6 +73,7 @@ _KEY_OPERATIONS = {
     name: _find(f"prng:{name}_impl_base", f"random.prng:{name}_impl_base")
     for name in ("random_seed", "random_split", "random_fold_in", "random_bits")
 }
+_find("xla_bridge:_backends")
 _find("compiler:compile_or_get_cached")
 _find("compiler:get_compile_options")
 
@@ -198,6 +202,10 @@ def x64(enabled: bool) -> Any:
 @functools.cache
 def primitive(name: str) -> Any:
     return next(known for known in list(_lowerings) if known.name == name)
+
+
+def primitive_names() -> list[str]:
+    return sorted({known.name for table in (_lowerings, *_platform_lowerings.values()) for known in table})
 
 
 def has_lowering(primitive: Any, platform: str) -> bool:
@@ -339,6 +347,10 @@ def lower_for(jaxpr: Any, name: str, device: Any, platform: str | None = None) -
         return lower_with(placeholders(jaxpr), jaxpr, options)
 
 
+def can_donate(platform: str) -> bool:
+    return platform in _donating_platforms
+
+
 def constant_arguments(lowering: Any) -> Sequence[Any]:
     """Later JAX passes some constants to an executable, before its arguments."""
     return getattr(lowering, "const_args", ())
@@ -426,6 +438,23 @@ def _pmap_as_jaxpr(body: Any, avals: Sequence[Any], in_axes: Sequence[Any], out_
     outputs = [variable(mapped(aval, axis)) for aval, axis in zip(body.out_avals, out_axes)]
     params = {"call_jaxpr": body, "global_axis_size": 1, "axis_size": 1, "in_axes": in_axes, "out_axes": out_axes}
     return closed_jaxpr(inputs, [equation(primitive("xla_pmap"), inputs, outputs, params)], outputs, {})
+
+
+def keep_client(platform: str, on_restart: Callable[[], None]) -> None:
+    """Makes a platform's first client outlive `clear_backends`."""
+    kept = {name: client for name, client in _bridge._backends.items() if name == platform}
+
+    @functools.wraps(_init_backend)
+    def init_backend(name: str) -> Any:
+        if name != platform:
+            return _init_backend(name)
+        if name in kept:
+            on_restart()
+        else:
+            kept[name] = _init_backend(name)
+        return kept[name]
+
+    _bridge._init_backend = init_backend
 
 
 def hook_device_put(hook: Callable[[Any, Any], Any]) -> None:

@@ -13,6 +13,7 @@ from metalsafe.builder import Builder, empty, new_op
 from metalsafe.expansions import stored_type
 from metalsafe.ir import Block, Site, Value, constant, limits
 from metalsafe.prune import prune
+from metalsafe.rewrites.registry import OWN_OPERATIONS
 from metalsafe.tracing import Memo, is_wide, trace
 
 # The parameter that holds the function that each one calls.
@@ -113,7 +114,7 @@ class Reader(Builder):
     def _expansion(self, eqn: Any, inputs: list[Value], site: Site) -> Any:
         if function := expansions.on_stored_values(eqn):
             avals = [jax_private.array_type(*value.type) for value in inputs]
-        elif function := expansions.on_jax_values(eqn):
+        elif eqn.primitive.name not in OWN_OPERATIONS and (function := expansions.on_jax_values(eqn)):
             avals = [var.aval for var in eqn.invars]
         else:
             return None

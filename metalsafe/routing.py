@@ -66,7 +66,10 @@ def _for_apple_gpu(call: Call, target: Target) -> Any:
         if named != {call.device}:
             return None
         call = dataclasses.replace(call, committed=True)
-    program = engine.prepare(block, target, call.name, lambda plan: _announce_later(plan, target))
+    # Later JAX marks a result on a mesh with a custom call, which jax-metal refuses.
+    on_mesh = any(isinstance(wish, jax.sharding.NamedSharding) for wish in call.options["out_shardings"])
+    direct = not (on_mesh and jax.config.jax_use_shardy_partitioner and target.profile.data.only)
+    program = engine.prepare(block, target, call.name, lambda plan: _announce_later(plan, target), direct=direct)
     _announce(program.report.steps, target)
     run_report.record(program.report)
     signature, planner = _signature(call, target), program.planner
@@ -75,7 +78,7 @@ def _for_apple_gpu(call: Call, target: Target) -> Any:
         def reroute(avoid: dict[Op, str]) -> Any:
             return PlanLowering(planner.rerouted(code, avoid), signature, [], planner.mover).compile()
 
-        lowering = _as_one_gpu_program(call, code.repair.block, target)
+        lowering = _as_one_gpu_program(call, code.repair.block)
         return GuardedLowering(lowering, code, reroute) if target.store else lowering
     assert program.plan is not None
     all_on_cpu = {stage.device for stage in program.report.steps} == {"CPU"} and not program.bound
@@ -93,11 +96,11 @@ def _announce_later(plan: Step, target: Target) -> None:
     run_report.record_stages(stages)
 
 
-def _as_one_gpu_program(call: Call, block: Block, target: Target) -> Any:
+def _as_one_gpu_program(call: Call, block: Block) -> Any:
     options = call.options | {"name": call.name}
     if any(0 in aval.shape for aval in call.jaxpr.in_avals):
         options["keep_unused"] = False  # nothing reads an empty argument, and the plugin aborts on one
-    if not target.profile.data.donates:
+    if not jax_private.can_donate(call.platform):
         options["donated_invars"] = (False,) * len(block.inputs)  # it would only give a warning
     return jax_private.lower_with(call.arguments, write(block, call.jaxpr), options)
 

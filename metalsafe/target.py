@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 import metalsafe.rewrites.library  # noqa: F401 (it registers the rules)
-from metalsafe import installation, profiles, settings
+from metalsafe import installation, plugins, settings
 from metalsafe.fallbacks.costs import Machine
 from metalsafe.guard import selftest_results
 from metalsafe.guard.store import Store, open_store
@@ -47,7 +47,7 @@ def target_for(platform: str, gpu: Any) -> Target:
 
 @functools.lru_cache(maxsize=16)
 def _target(platform: str, gpu: Any, macos: tuple[int, int] | None, chosen: Settings) -> Target:
-    plugin = profiles.plugin_for(platform)
+    plugin = plugins.plugin_for(platform)
     store = None if gpu is None else open_store(plugin.distribution, chosen)
     findings = selftest_results.load(store)
     profile = Profile(

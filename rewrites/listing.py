@@ -54,7 +54,9 @@ def as_text() -> str:
             lines.append(wrapped(f"Symptom: jax-metal {rule.defect.symptom}."))
             lines.append(wrapped(f"Source: {rule.defect.source}. Evidence: {_EVIDENCE[rule.evidence]}.") + "\n")
     lines.append("LEFT TO THE CPU\n")
-    lines += [f"  {', '.join(x.operations)}\n{wrapped(f'jax-metal {x.symptom}. Source: {x.source}.')}\n" for x in _incurable()]
+    for defect in _incurable():
+        lines.append(f"  {', '.join(defect.operations)}")
+        lines.append(wrapped(f"jax-metal {defect.symptom}. Source: {defect.source}.") + "\n")
     return "\n".join(lines).rstrip()
 
 
@@ -69,7 +71,10 @@ def _linked(source: str) -> str:
 def as_markdown() -> str:
     lines = [_PREAMBLE]
     for family, rules in _families():
-        lines += [f"\n## {family.capitalize()}\n", _row("Rule", "What it does", "Without it, jax-metal", "Source", "Evidence")]
+        lines += [
+            f"\n## {family.capitalize()}\n",
+            _row("Rule", "What it does", "Without it, jax-metal", "Source", "Evidence"),
+        ]
         lines.append(_row(*["---"] * 5))
         for rule in rules:
             name = f"`{rule.name}`" + "".join(f", *{tag}*" for tag in _tags(rule))

@@ -5,11 +5,13 @@ that avoids one defect. An operation that has a defect and no rule that accepts 
 """
 
 import dataclasses
+import difflib
 import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
+from metalsafe import jax_private
 from metalsafe.ir import Op, Value
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -69,6 +71,7 @@ class Rule:
 
 DEFECTS: dict[str, Defect] = {}
 RULES: dict[str, Rule] = {}
+OWN_OPERATIONS: set[str] = set()  # those that the user has a rule for, which the reader must leave whole
 _lock = threading.Lock()
 
 
@@ -144,12 +147,17 @@ def _operation_names(target: Any) -> tuple[str, ...]:
     names = tuple(item if isinstance(item, str) else getattr(item, "name", None) for item in targets)
     if not names or not all(isinstance(item, str) for item in names):
         raise TypeError(f'a rule needs the primitive that it replaces, as in @metalsafe.rule("tan"), not {target!r}')
+    known = jax_private.primitive_names()
+    for unknown in (item for item in targets if isinstance(item, str) and item not in known):
+        guesses = "".join(f" Did you mean {guess!r}?" for guess in difflib.get_close_matches(unknown, known, 1))
+        raise ValueError(f"JAX has no primitive named {unknown!r}.{guesses} Pass a library's own as the object.")
     return names  # type: ignore[return-value]
 
 
 def _own_defect(name: str, target: Any, when: Callable[[Op], Any] | None) -> Defect:
     found = Defect(f"own:{name}", _operation_names(target), when or bool, "", "your own code", everywhere=True)
     DEFECTS[found.name] = found
+    OWN_OPERATIONS.update(found.operations)
     return found
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 
+from metalsafe import expansions
 from metalsafe.builder import Body
 from metalsafe.errors import RuleError
 from metalsafe.ir import CALLBACKS, Block, Op, Value
 from metalsafe.passes import Pass, template
 from metalsafe.profiles import Profile
-from metalsafe.rewrites.registry import Defect, Match, Rule
+from metalsafe.rewrites.registry import OWN_OPERATIONS, Defect, Match, Rule
 from metalsafe.scans import scan_as_loop
 from metalsafe.tracing import is_wide
 
@@ -39,11 +40,14 @@ class Rewriter(Pass):
             op.blocked = "it is inside metalsafe.on_cpu"
         elif op.name not in CALLBACKS and not op.blocked and (op.blocks or any(value.size for value in op.outputs)):
             for defect in self._profile.defects_of(op.name, self._finishing):
-                found = defect.name not in op.cured and defect.condition(op)
+                found = defect.name not in op.cured and self._profile.scope_of(defect)(op) and defect.condition(op)
                 if found and (results := self._cure(op, defect, found)) is not None:
                     return results
                 if op.blocked:
                     break
+            if op.name in OWN_OPERATIONS and not op.signature and (function := expansions.on_jax_values(op)):
+                with self.replacing(op):  # the user's rule did not take it, so it is expanded after all
+                    return self.call(function, *op.inputs)
         if not self._finishing and not op.blocked:
             op.blocked = self._profile.refusal(op)
         return scan_as_loop(self, op) if op.name == "scan" else super().visit(op)

@@ -46,10 +46,8 @@ def straight(log, x):
 
 
 def in_branches(log, x):
-    return [
-        lax.switch(k + (x[0] > 9), [lambda: x + log.ask("0", x), lambda: x, lambda: x * log.ask("2", k)])
-        for k in range(3)
-    ]
+    branches = [lambda: x + log.ask("0", x), lambda: x, lambda: x * log.ask("2", x[0])]
+    return [lax.switch(k + (x[0] > 9), branches) for k in range(3)]
 
 
 def every_step(log, x):

@@ -150,8 +150,9 @@ def test_several_devices_pass_through(tmp_path):
         x = jax.device_put(np.ones(2, np.float32), NamedSharding(Mesh(jax.devices("cpu"), "i"), PartitionSpec("i")))
         before = metalsafe.stats()["programs"]
         y = metalsafe.jit(lambda x: x + 1)(x)
-        total = jax.pmap(lambda v: jax.lax.psum(v, "i"), "i", devices=jax.devices("cpu"))(np.ones(2, np.float32))
-        print(np.asarray(y).tolist(), np.asarray(total).tolist(), len(y.devices()), metalsafe.stats()["programs"] - before)
+        total = jax.pmap(lambda v: jax.lax.psum(v, "i"), "i", devices=jax.devices("cpu"))(np.ones(2))
+        compiled = metalsafe.stats()["programs"] - before
+        print(np.asarray(y).tolist(), np.asarray(total).tolist(), len(y.devices()), compiled)
         """,
     )
     run = run_on_gpu(script, cwd=tmp_path, XLA_FLAGS="--xla_force_host_platform_device_count=2")

@@ -240,3 +240,25 @@ def test_debug_nans_sees_only_the_results_of_a_plan():
         assert np.isfinite(hidden).all()
         with pytest.raises(FloatingPointError):
             metalsafe.jit(lambda x: metalsafe.on_cpu(jnp.log)(x) + 1)(X)
+
+
+def test_eager_operations_inside_the_function_are_covered():
+    x, far = np.arange(1, 4, dtype=np.float32), np.array([9], np.int32)
+    jnp.take(x, far, mode="clip")  # the bare plugin's wrong program is now in JAX's cache
+
+    @metalsafe.jit
+    def function(y):
+        with jax.ensure_compile_time_eval():
+            last = jnp.take(x, far, mode="clip")[0] + jnp.linalg.eigvalsh(np.eye(2, dtype=np.float32))[0]
+        return y + float(last)
+
+    assert function(1.0) == 5
+    with jax.disable_jit():
+        assert function(1.0) == 5
+
+
+@both
+def test_memory_analysis_does_not_crash(function):
+    jitted = metalsafe.jit(lambda x: function(x))
+    jitted(X)
+    assert jitted.lower(X).compile().memory_analysis() is None or GPU.platform != "METAL"

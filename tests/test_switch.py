@@ -145,10 +145,10 @@ def test_a_plugin_that_cannot_work_gives_one_message_and_the_cpu(tmp_path, start
     (tmp_path / "jax_metal-0.0.7.dist-info" / "METADATA").write_text("Name: jax-metal\nVersion: 0.0.7\n")
     script = write_script(
         tmp_path,
-        f"{start}\nx = jax.jit(lambda x: x.at[:, 0].set(2) @ x[0])(jax.numpy.ones((2, 2)))\nprint(x, x.device.platform)",
+        f"{start}\nx = jax.jit(lambda x: x.at[:, 0].set(2) @ x[0])(jax.numpy.eye(2))\nprint(x, x.device.platform)",
     )
     run = run_on_gpu(script, *(["--plain"] if "metalsafe" in start else []), cwd=tmp_path, PYTHONPATH=str(tmp_path))
-    assert run.stdout == "[3. 3.] cpu\n", run.stderr
+    assert run.stdout == "[2. 2.] cpu\n", run.stderr
     assert run.stderr.count("jax-metal 0.0.7 is too old") == 1
     assert "jax-metal==0.1.1" in run.stderr
 
@@ -168,3 +168,18 @@ def test_a_jax_that_has_moved_a_private_name_gives_one_message_and_the_cpu(tmp_p
     run = run_on_gpu(script, "--plain", cwd=tmp_path)
     assert run.stdout == "5 cpu\n", run.stderr
     assert run.stderr.count("this JAX has moved jax._src.stages.CompiledCallParams") == 1
+
+
+def test_jax_metals_client_outlives_clear_backends(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import jax, jax.extend.backend, jax.numpy as jnp
+        gpu, work = jax.devices()[0], lambda: jnp.linalg.eigvalsh(jnp.eye(2) * 2).tolist()
+        first = work()
+        jax.extend.backend.clear_backends()
+        print(first, work(), jax.devices()[0] is gpu)
+        """,
+    )
+    run = run_on_gpu(script, cwd=tmp_path)
+    assert run.stdout == "[2.0, 2.0] [2.0, 2.0] True\n", run.stderr

@@ -97,10 +97,10 @@ class _Search:
         for _ in range(_FALSE_ALARMS):
             if first == len(ops) or not fails(first, len(ops)):
                 return None
-            end = bisect.bisect_left(range(len(ops)), True, first + 1, key=lambda end: fails(first, end))  # noqa: B023
+            end = bisect.bisect_left(range(len(ops)), True, first + 1, key=lambda end: fails(first, end))
             start = end - 1
             if not fails(start, end):
-                start = bisect.bisect_left(range(end), True, first + 1, end - 1, key=lambda x: not fails(x, end)) - 1  # noqa: B023
+                start = bisect.bisect_left(range(end), True, first + 1, end - 1, key=lambda x: not fails(x, end)) - 1
             piece, found = part(start, end), symptoms[start, end] or symptom
             if fault := self._confirmed(piece, arguments(start, piece), found):
                 return fault

@@ -151,9 +151,10 @@ def _summary(machine: dict[str, Any], rows: list[dict[str, str]], failed: list[s
     where = f"{machine['plugin']} on macOS {machine['macos']}{', emulated' * machine['emulated']}"
     present = sum(row["bare"] in _HAS_DEFECT for row in rows)
     working = sum(row["cured"] == "right" for row in rows)
+    cures = f"{working} of the cures work, {len(failed)} fail"
     lines = [
         table_text([["Rule", "Bare plugin", "Cure"], *map(cells, rows)]),
-        f"\n{where}: {counted(present, 'defect')} of {len(rows)} seen; {counted(working, 'cure')} work, {len(failed)} fail.",
+        f"\n{where}: {counted(present, 'defect')} of {len(rows)} seen; {cures}.",
     ]
     if not saved:
         lines.append("The results could not be stored, so they will not be used. Check METALSAFE_CACHE_DIR.")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import metalsafe
-from metalsafe import hook, installation, jax_private, profiles, settings
+from metalsafe import hook, installation, jax_private, plugins, settings
 from metalsafe.fallbacks.executable import stored_array
 from metalsafe.guard import selftest_results
 from metalsafe.guard.comparison import difference
@@ -23,7 +23,7 @@ from metalsafe.startup import APPLE_PLATFORMS
 def describe() -> dict[str, Any]:
     """The versions here, and each rule's defect. Nothing in it is personal."""
     device = jax.devices()[0]
-    plugin = profiles.plugin_for(device.platform).distribution if device.platform in APPLE_PLATFORMS else None
+    plugin = plugins.plugin_for(device.platform).distribution if device.platform in APPLE_PLATFORMS else None
     machine = {
         "plugin": plugin,
         "plugin_version": plugin and installation.installed(plugin),
@@ -84,7 +84,7 @@ def measure() -> dict[str, float]:
 
 def save(tried: Sequence[str], failed: Sequence[str], seen: Sequence[str], figures: Mapping[str, float]) -> bool:
     """What an earlier run found of the rules that were not tried stays."""
-    store = open_store(profiles.plugin_for(jax.devices()[0].platform).distribution, settings.current())
+    store = open_store(plugins.plugin_for(jax.devices()[0].platform).distribution, settings.current())
     selftest_results.assumed = None
     before = selftest_results.load(store)
     defects = before.defects.difference(RULES[name].defect.name for name in tried).union(seen)

@@ -1,0 +1,95 @@
+"""The peak memory of plans against the same program on the CPU, and whether long runs leak."""
+
+import concurrent.futures
+import gc
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import metalsafe
+from benchmarks.common import peak_bytes, print_table, resident_bytes, start
+
+_SIDE = 5000  # 100 MB an array
+
+
+def _corner(x: Any) -> Any:
+    return jnp.linalg.eigvalsh(x[:4, :4]).max()
+
+
+def small_crossings(x: Any) -> Any:
+    """Eight rounds on a 100 MB array, each with a small step on the CPU"""
+    for _ in range(8):
+        x = jnp.sin(x.T) * _corner(x)
+    return x
+
+
+def large_crossings(x: Any) -> Any:
+    """Eight rounds in which the whole array crosses and returns"""
+    for _ in range(8):
+        x = metalsafe.on_cpu(lambda y: jnp.cos(y.T) * _corner(y))(jnp.sin(x.T) / x.sum())
+    return x
+
+
+def driven_loop(x: Any) -> Any:
+    """The first as a loop that the host drives"""
+    return lax.fori_loop(0, 8, lambda _, y: jnp.sin(y.T) * _corner(y), x)
+
+
+def _peak(program: Callable[[Any], Any], on_gpu: bool) -> int:
+    """What the argument and one call add to the process's peak, once the program is compiled."""
+    start()
+    with jax.default_device(jax.devices()[0] if on_gpu else jax.devices("cpu")[0]):
+        compiled = metalsafe.jit(program).lower(jax.ShapeDtypeStruct((_SIDE, _SIDE), np.float32)).compile()
+        before = resident_bytes()
+        jax.block_until_ready(compiled(jnp.ones((_SIDE, _SIDE))))
+    return peak_bytes() - before
+
+
+def _growth(kind: str, safe: bool) -> tuple[int, int]:
+    """In bytes and in Python objects, after a warm-up."""
+    start()
+    jit, x = metalsafe.jit if safe else jax.jit, jnp.eye(4)
+    cached = jit((lambda y: y * _corner(y)) if kind == "plan" and safe else jax.nn.relu)
+
+    def run(count: int) -> None:
+        for number in range(count):
+            jax.block_until_ready(jit(lambda y, n=number: jax.nn.relu(y) + n)(x) if kind == "new" else cached(x))
+
+    run(200)
+    gc.collect()
+    before = resident_bytes(), len(gc.get_objects())
+    run(2000 if kind == "new" else 100_000)
+    gc.collect()
+    return resident_bytes() - before[0], len(gc.get_objects()) - before[1]
+
+
+def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main() -> None:
+    rows = []
+    for program in (small_crossings, large_crossings, driven_loop):
+        ours, theirs = _apart(_peak, program, True), _apart(_peak, program, False)
+        rows.append([program.__doc__, f"{ours / 1e6:.0f} MB", f"{theirs / 1e6:.0f} MB", f"{ours / theirs:.2f}"])
+    print_table(["Program", "Plan", "CPU JAX", "Ratio"], rows)
+    runs = {
+        "gpu": "100,000 cached calls, all on the GPU",
+        "plan": "100,000 calls of a plan",
+        "new": "2,000 new programs",
+    }
+    rows = []
+    for kind, label in runs.items():
+        sides = [_apart(_growth, kind, safe) for safe in (True, False)]
+        rows.append([label, *(f"{size / 1e6:+.1f} MB, {objects:+,} objects" for size, objects in sides)])
+    print_table(["Run", "Growth with metalsafe", "With `jax.jit`"], rows)
+
+
+if __name__ == "__main__":
+    main()
