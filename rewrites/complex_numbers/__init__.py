@@ -136,9 +136,8 @@ class ComplexAsPairs(Carrier):
         return (np.dtype(np.float32),) * 2 if dtype == np.complex64 else ()
 
     def split(self, whole: Any) -> Parts:
-        if isinstance(whole, np.ndarray | np.generic):
-            return [np.asarray(whole).real.copy(), np.asarray(whole).imag.copy()]
-        return [lax.real(whole), lax.imag(whole)]
+        parts = [whole.real, whole.imag]
+        return [np.array(part) for part in parts] if isinstance(whole, np.ndarray | np.generic) else parts
 
     def join(self, parts: Parts, dtype: Any) -> Any:
         if not all(isinstance(part, np.ndarray | np.generic) for part in parts):
