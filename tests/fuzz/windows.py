@@ -58,5 +58,7 @@ def pooling(g):
         start = f"jnp.iinfo(jnp.{x.dtype}).{'min' if body == 'max' else 'max'}"
     window = tuple(g.randint(1, min(max(size, 1), 3)) for size in x.shape)
     options = [window, _steps(g, x.ndim), g.choice(["VALID", "SAME", _padding(g, x.ndim)])]
+    if max(window) == 1:  # XLA's own CPU compiler aborts on such a window with negative padding
+        options[2] = "SAME"
     options += [_steps(g, x.ndim), _steps(g, x.ndim)] if g.chance(0.2) else []
     g.emit(f"lax.reduce_window({x}, np.array({start}, jnp.{x.dtype}), lax.{body}, *{tuple(options)})")
