@@ -35,6 +35,7 @@ class Signature:
 
 
 class PlanExecutable:
+    is_plan = True
     _auto_spmd_lowering = False
     fingerprint = None
 
@@ -54,14 +55,6 @@ class PlanExecutable:
         self._xla_in_layouts, self._xla_out_layouts = [None] * len(self.in_avals), [None] * len(self.out_avals)
 
     def unsafe_call(self, *arguments: Any) -> list[Any]:
-        if not (jax.config.jax_debug_nans or jax.config.jax_debug_infs):
-            return self._run(arguments)
-        with jax.debug_nans(False), jax.debug_infs(False):  # only a program's results are checked
-            results = self._run(arguments)
-        jax_private.check_special(self._signature.name, [x for x in results if type(x) is jax_private.ArrayImpl])
-        return results
-
-    def _run(self, arguments: Sequence[Any]) -> list[Any]:
         COUNTERS.add("plan_calls")
         stored = map(stored_array, arguments) if self._has_odd_arguments else arguments
         outputs = self._plan.run([*map(self._mover.borrow, stored, self._dtypes), *self._bound])
@@ -69,6 +62,8 @@ class PlanExecutable:
         for index in self._donated:
             if isinstance(arguments[index], jax.Array) and not arguments[index].is_deleted():
                 arguments[index].delete()
+        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+            jax_private.check_special(self._signature.name, [x for x in results if type(x) is jax_private.ArrayImpl])
         return results
 
     def call(self, *arguments: Any) -> list[Any]:

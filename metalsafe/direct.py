@@ -1,6 +1,7 @@
 """A program that is all on the GPU: JAX's own lowering and executable, which the guard watches for one run."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ class _WithoutConstants:
 
 
 class _FirstRun:
-    """Being no executable of JAX's own, it keeps the call in Python. The next call gets the real one, and C++."""
+    """Passes for the executable, since JAX decides after a function's first call whether C++ will make the others."""
 
     def __init__(self, executable: Any, owner: GuardedLowering) -> None:
         self._executable, self._owner = executable, owner
@@ -63,13 +64,20 @@ class _FirstRun:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._executable, name)
 
-    def unsafe_call(self, *arguments: Any) -> Any:
-        return self._run("unsafe_call", arguments)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._executable)
+
+    @property
+    def unsafe_call(self) -> Any:
+        if self._owner.watch or self._owner.instead:
+            return functools.partial(self._run, "unsafe_call")
+        return self._executable.unsafe_call
 
     def call(self, *arguments: Any) -> Any:
-        return self._run("call", arguments)
+        return self._run("call", *arguments)
 
-    def _run(self, method: str, arguments: Sequence[Any]) -> Any:
+    def _run(self, method: str, *arguments: Any) -> Any:
         owner, watch = self._owner, self._owner.watch
         if watch is None:
             return getattr(owner.instead or self._executable, method)(*arguments)

@@ -5,7 +5,7 @@ import contextvars
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ _EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_
 _lock = threading.Lock()
 _installed = False
 _enabled = False
+_forget_plans: Callable[[], None] = lambda: None  # noqa: E731
 _tracing = contextvars.ContextVar("tracing", default=False)
 _jax_memory_analysis = jax.stages.Compiled.memory_analysis
 # For each jaxpr, its lowerings by device and options. They go when JAX's own caches drop the jaxpr.
@@ -25,7 +26,7 @@ _lowerings: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDi
 
 
 def install() -> None:
-    global _installed
+    global _installed, _forget_plans
     startup.check_installation()
     with _lock:
         if _installed:
@@ -39,6 +40,7 @@ def install() -> None:
     jax_private.hook_lowering(_lower)
     jax_private.hook_pmap(_lower_pmap)
     jax_private.hook_device_put(_device_for)
+    _forget_plans = jax_private.shorten_calls(lambda executable: getattr(type(executable), "is_plan", False))
     # Both of these crash jax-metal outside any program.
     jax_private.keep_client("METAL", on_restart=_forget_lowerings)
     jax.stages.Compiled.memory_analysis = _memory_analysis
@@ -91,6 +93,7 @@ def forget_programs() -> None:
 
 def _forget_lowerings() -> None:
     _lowerings.clear()
+    _forget_plans()
     if "metalsafe.target" in sys.modules:
         sys.modules["metalsafe.target"].forget_targets()
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -45,6 +46,10 @@ _CompiledCallParams = _find("stages:CompiledCallParams")
 _bridge = _find("xla_bridge:")
 _init_backend = _find("xla_bridge:_init_backend")
 _jit = _find("api:jit")
+_pjit = _find("pjit:")
+_call_in_python = _find("pjit:_python_pjit_helper", optional=True)
+_infer_params = _find("pjit:_infer_params", optional=True)
+_is_untraced = _find("core:trace_state_clean", optional=True)
 _Var = _find("core:Var")
 _Jaxpr = _find("core:Jaxpr")
 _ClosedJaxpr = _find("core:ClosedJaxpr", optional=True) or _Jaxpr
@@ -357,10 +362,13 @@ def constant_arguments(lowering: Any) -> Sequence[Any]:
 
 
 def runner(lowering: Any, executable: Any) -> Callable[..., Sequence[Any]]:
-    """Calls an executable on flat arguments, with no checks."""
-    if constants := constant_arguments(lowering):
-        return functools.partial(executable.unsafe_call, *executable.shard_const_args(constants))
-    return executable.unsafe_call
+    """Calls an executable that keeps all its arguments, on arrays that are already on its device, with no checks."""
+    call, constants = executable.unsafe_call, constant_arguments(lowering)
+    constants = executable.shard_const_args(constants) if constants else []
+    if call.ordered_effects or call.has_unordered_effects or call.has_host_callbacks:
+        return functools.partial(call, *constants)
+    execute, handlers = executable.xla_executable.execute_sharded, call.out_handler.handlers
+    return lambda *arguments: execute([*constants, *arguments]).consume_with_handlers(handlers)
 
 
 def python_call(executable: Any, *description: Any) -> Callable[..., Any]:
@@ -405,7 +413,49 @@ def hook_lowering(hook: Callable[[Sequence[Any], Any, dict[str, Any]], Any]) -> 
         lowering = hook(arguments, jaxpr, options)
         return lower_with(arguments, jaxpr, options) if lowering is None else lowering
 
-    _find("pjit:", optional=True)._resolve_and_lower = resolve_and_lower
+    _pjit._resolve_and_lower = resolve_and_lower
+
+
+def shorten_calls(is_plan: Callable[[Any], bool]) -> Callable[[], None]:
+    """Sends a repeated call of a plan straight to it. Gives a function that forgets the plans.
+
+    Only JAX's own executables get its C++ dispatch, and earlier JAX's Python dispatch costs as much as a small plan.
+    """
+    functions: weakref.WeakSet[Any] = weakref.WeakSet()
+    plans: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+    if None in (_call_in_python, _infer_params, _is_untraced) or parameters(_call_in_python)[:2] != ["fun", "jit_info"]:
+        return plans.clear
+    recent = getattr(_pjit, "_most_recent_pjit_call_executable", None)  # else it is among the results
+
+    def signature(traced: Any, flat: Sequence[Any]) -> Any:
+        return *[item for name, item in traced.params.items() if name != "jaxpr"], *map(placement_of, flat)
+
+    @functools.wraps(_call_in_python)
+    def call(fun: Any, info: Any, /, *arguments: Any, **named: Any) -> Any:
+        if fun in functions and _is_untraced() and not (jax.config.jax_debug_nans or jax.config.jax_debug_infs):
+            traced, flat = _infer_params(fun, info, arguments, named)
+            jaxpr = traced.params["jaxpr"]
+            if known := plans.get(jaxpr, {}).get(signature(traced, flat)):
+                plan, rest = known
+                results = plan.unsafe_call(*flat)
+                if recent is not None:
+                    recent.weak_key_dict[jaxpr] = plan
+                return traced.out_tree.unflatten(results), results, traced.out_tree, flat, jaxpr, *rest
+        if not _is_untraced():
+            return _call_in_python(fun, info, *arguments, **named)
+        answer = _call_in_python(fun, info, *arguments, **named)
+        flat, jaxpr, has_state = answer[3:6]
+        plan = answer[6] if recent is None else recent.weak_key_dict.get(jaxpr)
+        if is_plan(plan) and not has_state and not jax.config.jax_debug_key_reuse:
+            functions.add(fun)
+            plans.setdefault(jaxpr, {})[signature(_infer_params(fun, info, arguments, named)[0], flat)] = (
+                plan,
+                answer[5:],
+            )
+        return answer
+
+    _pjit._python_pjit_helper = call
+    return plans.clear
 
 
 def hook_pmap(hook: Callable[[Any, dict[str, Any]], Any]) -> None:

@@ -17,9 +17,10 @@ def test_error_if_costs_one_flag_and_raises_as_on_the_cpu(everywhere):
         return jax.vmap(lambda y: jnp.sqrt(eqx.error_if(y, y < 0, "a negative argument")))(x)
 
     x = jnp.array([4.0, 9.0])
+    root(x)
     before = metalsafe.stats()
     assert root(x).tolist() == [2, 3]
-    names = ("gpu_segments", "cpu_segments", "callbacks", "crossings")
+    names = ("gpu_runs", "cpu_runs", "callbacks", "crossings")
     assert [metalsafe.stats()[name] - before[name] for name in names] == [1, 0, 0, 1]
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="a negative argument") as on_cpu:
         root(np.array([4.0, -9.0], np.float32))

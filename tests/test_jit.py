@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import gc
 import inspect
+import sys
 import weakref
 
 import jax
@@ -262,3 +263,30 @@ def test_memory_analysis_does_not_crash(function):
     jitted = metalsafe.jit(lambda x: function(x))
     jitted(X)
     assert jitted.lower(X).compile().memory_analysis() is None or GPU.platform != "METAL"
+
+
+@pytest.mark.parametrize("guard", ["off", "remember"])
+def test_a_cached_call_that_is_all_on_the_gpu_never_enters_python(guard):
+    with metalsafe.configure(guard=guard):
+        jitted, x = metalsafe.jit(lambda x: needs_repair(x)), jnp.asarray(X)
+        jitted(x)
+        entered = []
+        sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_name))
+        try:
+            jitted(x)
+        finally:
+            sys.setprofile(None)
+    assert entered == []
+
+
+def test_repeated_calls_of_a_plan_follow_their_arguments():
+    jitted, expected = metalsafe.jit(lambda x: needs_cpu(x)), on_plain_cpu(needs_cpu, X)
+    for _ in range(3):
+        for x, device in [(X, GPU), (jax.device_put(X, CPU), CPU), (jax.device_put(X, GPU), GPU)]:
+            assert jitted(x).devices() == {device}
+            assert_equal(jitted(x), expected)
+        assert jitted(floats(3)).shape == (3,)
+        assert jax.vmap(jitted)(X[None]).shape == (1, 4)
+    x.delete()
+    with pytest.raises(Exception, match="deleted"):
+        jitted(x)

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.engine
         ({"probe_timeout": "soon"}, "seconds"),
         ({"probe_timeout": -1}, "seconds"),
         ({"disable": 3}, "names of rules"),
-        ({"disable": "nan, nans"}, "cannot disable nans.*groups are nan"),
+        ({"disable": "nan, nans"}, "cannot disable nans.*groups are .*nan"),
     ],
 )
 def test_a_bad_value_lists_the_good_ones_and_changes_nothing(change, good):
