@@ -11,6 +11,7 @@ from typing import Any
 
 from metalsafe.errors import FallbackError, FallbackWarning
 from metalsafe.places import Place
+from metalsafe.report import Note
 
 PLACES_PER_REASON = 8  # Python shows no more than these, unless the user's own warning filters ask for them
 
@@ -19,12 +20,12 @@ _told: set[tuple[Place, str]] = set()
 _counts: collections.Counter[str] = collections.Counter()
 
 
-def announce(fallbacks: Iterable[tuple[str, Place, str]], mode: str) -> None:
-    """Warns of, or refuses, each operation, place and reason."""
-    for operation, place, reason in fallbacks:
+def announce(fallbacks: Iterable[Note], mode: str) -> None:
+    """Warns of each, or refuses it."""
+    for note in fallbacks:
+        operation, place, reason, kind = note.operation, note.place, note.reason, note.kind
         if mode == "error":
             raise FallbackError(operation, *place, reason)
-        kind = reason.partition(" (")[0]  # without its figures
         with _lock:
             if mode == "quiet" or (place, kind) in _told:
                 continue

@@ -111,7 +111,7 @@ class Placer:
         candidates = [[], *([optional] if optional else []), *([slow] if 0 < len(slow) < len(optional) else [])]
         layouts = []
         for moved in candidates:
-            groups = self._grouped(graph, where | dict.fromkeys(moved, Where.CPU), is_condition)
+            groups = self._grouped(graph, where | dict.fromkeys(moved, Where.CPU), set(block.outputs), is_condition)
             layouts.append(Layout(groups, list(remade), self._seconds(block, graph, groups)))
         return min(layouts, key=lambda layout: layout.seconds)
 
@@ -124,7 +124,7 @@ class Placer:
                 remade[op] = None
         return remade
 
-    def _grouped(self, graph: Graph, where: dict[Op, Where], is_condition: bool) -> list[Group]:
+    def _grouped(self, graph: Graph, where: dict[Op, Where], results: set[Value], is_condition: bool) -> list[Group]:
         """Groups the operations, and leaves on the CPU those runs that would not pay for their crossings."""
         groups = graph.groups(where)
         # What the guard moves is moved alone, since the user chose the GPU for the rest.
@@ -142,7 +142,7 @@ class Placer:
                 parts = [group.ops for group in runs]
             else:
                 parts = [island for group in runs for island in graph.islands(group) if between_cpu_work(island)]
-            if moved := [op for part in parts if not self._pays(part, graph, where) for op in part]:
+            if moved := [op for part in parts if not self._pays(part, graph, where, results) for op in part]:
                 where.update(dict.fromkeys(moved, Where.CPU))
                 groups = graph.groups(where)
         return groups
@@ -150,14 +150,22 @@ class Placer:
     def _is_avoided(self, op: Op) -> bool:
         return bool(self._avoided) and any(inner in self._avoided for inner in op.walk())
 
-    def _pays(self, ops: Sequence[Op], graph: Graph, where: Mapping[Op, Where]) -> bool:
-        machine = self._machine
+    def _pays(self, ops: Sequence[Op], graph: Graph, where: Mapping[Op, Where], results: set[Value]) -> bool:
+        """Whether running these on the GPU gains more than the call and the crossings that it adds."""
+        machine, inside = self._machine, set(ops)
+
+        def is_on_gpu(value: Value) -> bool:
+            return where[value.maker] == Where.GPU if value.maker in where else self._lives_on_gpu(value)  # type: ignore[index]
+
+        # Bytes that cross if they stay, less those that cross if they move.
+        operands = {x for op in ops for x in graph.reads[op] if x.maker not in inside and not x.foldable}
+        added = sum(-x.nbytes if is_on_gpu(x) else x.nbytes for x in operands)
+        for op in ops:
+            sides = {where[user] == Where.GPU for user in graph.after[op] if user not in inside}
+            sides.update(self._lives_on_gpu(x) for x in op.outputs if x in results)
+            added += sum(x.nbytes for x in op.outputs) * ((False in sides) - (True in sides))
         gain = sum(choice.cpu - (choice.gpu or 0.0) for choice in map(self.choice, ops))
-        read = {x for op in ops for x in graph.reads[op]}
-        arriving = sum(x.nbytes for x in read if x.maker and where.get(x.maker) == Where.CPU)
-        at_home = sum(x.nbytes for x in read if x.maker is None and x.constant is None and self._lives_on_gpu(x))
-        leaving = sum(x.nbytes for op in ops if any(where[y] == Where.CPU for y in graph.after[op]) for x in op.outputs)
-        return gain > machine.gpu_call + machine.crossing + (arriving + leaving - at_home) / machine.transfer_bandwidth
+        return gain > machine.gpu_call + machine.crossing + added / machine.transfer_bandwidth
 
     def _lives_on_gpu(self, value: Value) -> bool:
         return self.target.profile.holds(value.dtype)

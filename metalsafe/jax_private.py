@@ -471,7 +471,9 @@ def hook_pmap(hook: Callable[[Any, dict[str, Any]], Any]) -> None:
         if given["global_axis_size"] == 1:
             device = (given["devices"] or given["backend"].local_devices())[0]
             jaxpr = _pmap_as_jaxpr(given["closed_jaxpr"], given["avals"], given["in_axes"], given["pci"].out_axes)
-            options = default_options(jaxpr, given["name"]) | {"lowering_platforms": given["lowering_platforms"]}
+            options = default_options(jaxpr, "pmap" if "unnamed" in given["name"] else given["name"]) | {
+                "lowering_platforms": given["lowering_platforms"]
+            }
             with jax.default_device(device):
                 lowering = hook(jaxpr, options)
         return _lower_pmap(*positional, **named) if lowering is None else lowering

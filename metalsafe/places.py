@@ -1,8 +1,8 @@
 """Finds the user's own file and line for an operation."""
 
 import functools
-import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -26,10 +26,6 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         inside = self.filename.startswith(os.getcwd() + os.sep)
         return f"{os.path.relpath(self.filename) if inside else self.filename}:{self.lineno}"
-
-    @property
-    def text(self) -> str:
-        return linecache.getline(self.filename, self.lineno).strip()
 
 
 def place_of(op: Op) -> Place:
@@ -73,4 +69,6 @@ def _traces(codes: Iterable[CodeType]) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _is_users(filename: str) -> bool:
     installed = any(f"{os.sep}{folder}{os.sep}" in filename for folder in ("site-packages", "dist-packages"))
-    return not (installed or filename.startswith(("<frozen", *(folder + os.sep for folder in _FOLDERS))))
+    # PyTensor writes each graph to a temporary file, which means nothing to the user.
+    generated = re.fullmatch(r"tmp\w{8}", os.path.basename(filename))
+    return not (installed or generated or filename.startswith(("<frozen", *(folder + os.sep for folder in _FOLDERS))))

@@ -20,6 +20,11 @@ class Note(NamedTuple):
     reason: str
     asked: bool = False  # the user chose the CPU, so it is no fallback
 
+    @property
+    def kind(self) -> str:
+        """The reason without its figures."""
+        return self.reason.partition(" (")[0]
+
     def to_dict(self) -> dict[str, Any]:
         return {"operation": self.operation, **self.place._asdict(), "reason": self.reason}
 
@@ -176,14 +181,25 @@ def _rows(stages: Sequence[Stage], depth: int) -> Iterator[list[str]]:
         what += f" of {stage.trips:,} trips" if stage.trips > 1 else ""
         crossing = [f"{bytes_text(n)} {way}" for n, way in ((stage.bytes_in, "in"), (stage.bytes_out, "out")) if n]
         work = flops_text(stage.flops) if stage.kind == "segment" else ""
-        whys = [(str(note.place), f"{note.operation}: {note.reason}") for note in stage.notes[:_NOTES_SHOWN]]
-        if len(stage.notes) > _NOTES_SHOWN:
-            whys.append(("", f"and {counted(len(stage.notes) - _NOTES_SHOWN, 'more place')}"))
+        whys = _whys(stage.notes)
         unexplained = "too little work to pay for a crossing" if stage.device == "CPU" else ""
         first, *others = whys or [(str(stage.place or ""), unexplained)]
         yield ["  " * depth + stage.device, what, work, ", ".join(crossing), *first]
         yield from (["", "", "", "", *why] for why in others)
         yield from _rows(stage.steps, depth + 1)
+
+
+def _whys(notes: Sequence[Note]) -> list[tuple[str, str]]:
+    """A place and a text for each reason."""
+    by_reason: dict[str, list[Note]] = {}
+    for note in notes:
+        by_reason.setdefault(note.kind, []).append(note)
+    whys = []
+    for first, *others in list(by_reason.values())[:_NOTES_SHOWN]:
+        more = f" (and {counted(len(others), 'more place')})" if others else ""
+        whys.append((str(first.place), f"{first.operation}: {first.reason}{more}"))
+    hidden = len(by_reason) - _NOTES_SHOWN
+    return whys + [("", f"and {counted(hidden, 'more reason')}")] * (hidden > 0)
 
 
 def rule_rows(rules: collections.Counter[tuple[str, Place]]) -> list[dict[str, Any]]:

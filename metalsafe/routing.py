@@ -88,7 +88,7 @@ def _for_apple_gpu(call: Call, target: Target) -> Any:
 
 
 def _announce(stages: Sequence[Stage], target: Target) -> None:
-    notices.announce((note[:3] for note in fallbacks_in(stages)), target.settings.fallback)
+    notices.announce(fallbacks_in(stages), target.settings.fallback)
 
 
 def _announce_later(plan: Step, target: Target) -> None:

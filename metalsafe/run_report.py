@@ -47,7 +47,9 @@ def record(report: Report) -> None:
     with _lock:
         _counts["programs"] += 1
         _counts[f"{kind}_programs"] += 1
-        _largest.append((report.flops_on("GPU") + report.flops_on("CPU"), report))
+        work = report.flops_on("GPU") + report.flops_on("CPU")
+        if (work, report) not in _largest:  # JAX often compiles a function again for weak types alone
+            _largest.append((work, report))
         _largest.sort(key=lambda entry: -entry[0])
         del _largest[PROGRAMS_KEPT:]
 
@@ -60,7 +62,7 @@ def record_stages(stages: Sequence[Stage]) -> None:
                 _counts[f"{stage.device.lower()}_segments"] += 1
                 _flops[stage.device] += stage.flops * times
         for note in fallbacks_in(stages):
-            _fallbacks.setdefault((note.place, note.reason.partition(" (")[0]), note)
+            _fallbacks.setdefault((note.place, note.kind), note)
 
 
 def stats() -> dict[str, Any]:

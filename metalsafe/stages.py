@@ -23,7 +23,7 @@ def notes_on(reasons: Mapping[Op, str]) -> list[Note]:
     notes: dict[tuple[Place, str], tuple[float, Note]] = {}
     for op, reason in reasons.items():
         note, work = Note(op.name, place_of(op), reason, bool(op.site and op.site.pinned)), costs.flops(op)
-        key = note.place, reason.partition(" (")[0]
+        key = note.place, note.kind
         if key not in notes or work > notes[key][0]:
             notes[key] = work, note
     return [note for _, note in notes.values()]

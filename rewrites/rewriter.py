@@ -39,7 +39,10 @@ class Rewriter(Pass):
         if op.site and op.site.pinned:
             op.blocked = "it is inside metalsafe.on_cpu"
         elif op.name not in CALLBACKS and not op.blocked and (op.blocks or any(value.size for value in op.outputs)):
+            lacks_type = not op.blocks and self._profile.type_refusal(op)
             for defect in self._profile.defects_of(op.name, self._finishing):
+                if lacks_type and not defect.everywhere:
+                    break  # no rule would make up for the type
                 found = defect.name not in op.cured and self._profile.scope_of(defect)(op) and defect.condition(op)
                 if found and (results := self._cure(op, defect, found)) is not None:
                     return results

@@ -58,6 +58,11 @@ def test_a_heavy_island_goes_to_the_gpu(auto):
     assert plan_of(function, LARGE)[-3:] == ["CPU", "GPU", "CPU"]
 
 
+def test_light_work_on_a_large_array_stays_where_the_array_is(auto):
+    report = metalsafe.explain(lambda x: (x @ x) * cpu_only(x).max())(LARGE).to_dict()
+    assert report["bytes_crossing"] < 1000
+
+
 def test_a_program_with_no_choice_stays_on_the_gpu(auto):
     assert plan_of(lambda x: lax.fori_loop(0, 1000, lambda _, y: y + 1, x), SMALL) == ["GPU"]
 
