@@ -21,7 +21,7 @@ from metalsafe.passes import Pass
 from metalsafe.target import Target
 
 WRONG = "computed it wrongly"
-_SLOWDOWN = 50  # small loops are reported 30 times slower on the GPU, which is no hang
+_SLOWDOWN = 50  # a long loop of small steps can be far slower on a GPU, which is no hang
 _NOISE_ULPS, _NOISE_MARGIN = 8, 30
 
 

@@ -54,7 +54,7 @@ def judge(program: Program, after_cpu: Callable[[], None] = lambda: None) -> Out
         function, arguments = program.load()
         try:
             actual = jax.block_until_ready(jax.tree.leaves(metalsafe.jit(function)(*arguments)))
-        except Exception as error:
+        except (Exception, MacWouldCrash) as error:
             return Outcome("crash" if isinstance(error, MacWouldCrash) else "error", _first_line(error))
         kind, detail = _compare(program, actual, expected)
     told = [item.message for item in caught if isinstance(item.message, metalsafe.FallbackWarning)]

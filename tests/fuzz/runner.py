@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import multiprocessing
+import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,8 @@ import jax
 
 import metalsafe
 from metalsafe.emulator import device
+from metalsafe.guard import selftest_results
+from metalsafe.rewrites.library import RULES
 
 from .generator import generate
 from .judge import FAULTS, Outcome, judge
@@ -21,11 +24,16 @@ PROGRAMS_PER_PROCESS = 150  # XLA never frees all of a compiled program
 TIME_LIMIT = 300  # seconds, for one stage of a program
 
 
-def _serve(pipe: Any, seed: int, numbers: Sequence[int], macos: int, disable: str, attempts: int) -> None:
+def _serve(
+    pipe: Any, seed: int, numbers: Sequence[int], macos: int, disable: str, attempts: int, split: bool = False
+) -> None:
     """Before each stage of a program it sends the outcome and source that hold if it dies there; then None."""
     device.install(macos=macos)
     jax.config.update("jax_disable_most_optimizations", True)  # compiling takes the time, not running
     metalsafe.configure(placement="gpu", guard="off", fallback="warn", disable=disable)
+    if split:
+        failed = random.Random(numbers[0]).sample(sorted(RULES), len(RULES) // 2)
+        selftest_results.assumed = selftest_results.Findings(frozenset(failed))
     for number in numbers:
         _try(generate(seed, number), pipe.send, attempts)
         pipe.send(None)
