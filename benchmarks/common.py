@@ -1,11 +1,12 @@
 """What the benchmarks share."""
 
+import itertools
 import os
 import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -44,7 +45,12 @@ def resident_bytes() -> int:
     return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())]))
 
 
-def print_table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (head, ["---"] * len(head), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In Markdown, each row as soon as it is known."""
+
+    def text(cell: object) -> str:
+        return f"{cell:.1e}" if isinstance(cell, float) else f"{cell:,}" if isinstance(cell, int) else str(cell)
+
+    for row in itertools.chain([head, ["---"] * len(head)], rows):
+        print("|", " | ".join(map(text, row)), "|", flush=True)
     print()

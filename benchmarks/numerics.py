@@ -5,7 +5,7 @@ algorithms in float32, and say nothing of a GPU's own rounding. "Operations" cou
 body once. "Executed" counts them as often as they run.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from benchmarks.common import print_table
 from metalsafe import jax_private
 from metalsafe.ir import Block
 from metalsafe.plugins import plugin_for
@@ -109,7 +110,7 @@ def factorization_row(name: str, shape: tuple[int, int]) -> list[Any]:
     rng = np.random.default_rng(0)
     matrices = [conditioned(rng, shape, condition, definite=name == "cholesky") for condition in CONDITION_NUMBERS]
     if name == "triangular_solve":
-        matrices = [np.linalg.qr(a, "r") for a in matrices]
+        matrices = [np.asarray(np.linalg.qr(a, "r")) for a in matrices]
     repaired, reference = Repaired(function, matrices[0]), jax.jit(function)
     residuals = [
         [
@@ -123,7 +124,7 @@ def factorization_row(name: str, shape: tuple[int, int]) -> list[Any]:
 
 
 def fft_row(name: str, shape: tuple[int, ...]) -> list[Any]:
-    x = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32)
+    x: Array = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32)
     x = x[..., 0] if name.startswith("r") else x.view(np.complex64)[..., 0]
     function, exact = getattr(jnp.fft, name), getattr(np.fft, name)(x.astype(np.promote_types(x.dtype, float)))
     repaired = Repaired(function, x)
@@ -133,23 +134,15 @@ def fft_row(name: str, shape: tuple[int, ...]) -> list[Any]:
     return [name, " x ".join(f"{n:,}" for n in shape), repaired.counts()[0], ours, cpu, f"{ours / cpu:.1f}"]
 
 
-def print_table(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    print("|", " | ".join(heads), "|\n|" + " --- |" * len(heads))
-    for row in rows:
-        cells = (
-            f"{cell:.1e}" if isinstance(cell, float) else f"{cell:,}" if isinstance(cell, int) else cell for cell in row
-        )
-        print("|", " | ".join(cells), "|", flush=True)
-    print()
-
-
 def main() -> None:
     with jax.default_device(jax.devices("cpu")[0]):
         print_table(
             ["Function", "Matrices", "Operations", "Executed", "Loop trips", "Residual", "LAPACK's", "Ratio"],
             (factorization_row(name, shape) for name in FACTORIZATIONS for shape in ((10_000, 4), (4, 128), (1, 1024))),
         )
-        transforms = [("fft", (n,)) for n in (64, 1009, 4096, 1_000_000, 2**20, 1_000_003)]
+        transforms: list[tuple[str, tuple[int, ...]]] = [
+            ("fft", (n,)) for n in (64, 1009, 4096, 1_000_000, 2**20, 1_000_003)
+        ]
         transforms += [("rfft", (2**20,)), ("irfft", (2**19 + 1,)), ("fft2", (1024, 1024))]
         print_table(
             ["Function", "Shape", "Operations", "Error", "The CPU's", "Ratio"], (fft_row(*t) for t in transforms)

@@ -81,7 +81,7 @@ class Profile:
         if data.only is not None and op.name not in data.only and op.name not in self._accepted:
             return f"{self.plugin} is not known to compute it right"
         gap = next((gap for gap in data.gaps if op.name in gap.operations and gap.when(op)), None)
-        return gap and f"{self.plugin} {gap.symptom}"
+        return f"{self.plugin} {gap.symptom}" if gap else None
 
 
 @functools.cache

@@ -45,10 +45,10 @@ def _may_fold_to(op: Op) -> Value | None:
 @defect("log", symptom="aborts on the logarithm of a comparison", source="jax#25935")
 def log_of_comparison(op: Op) -> Match | None:
     value, is_mask = op.inputs[0], True
-    while value.maker and value.dtype != np.bool_:
-        if value.maker.name in _KEEP_VALUES:
-            value = value.maker.inputs[0]
-        elif left := _may_fold_to(value.maker):
+    while (maker := value.maker) and value.dtype != np.bool_:
+        if maker.name in _KEEP_VALUES:
+            value = maker.inputs[0]
+        elif left := _may_fold_to(maker):
             value, is_mask = left, False
         else:
             return None

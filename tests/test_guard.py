@@ -13,10 +13,11 @@ from children import environment, metalsafe_command, needs_emulator, python, run
 
 pytestmark = [pytest.mark.engine, needs_emulator]
 SCRIPT = """
-    import json, sys
+    import json, signal
     import jax, jax.numpy as jnp, numpy as np, metalsafe
     from metalsafe.emulator import device
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     x = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32) / 3
     secret = np.full((8, 8), 0.123456, np.float32)
     calls = []
@@ -44,6 +45,10 @@ SCRIPT = """
 """
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def run(folder, fault, *names, **variables):
     script = write_script(folder, SCRIPT.replace("NAMES", repr(names or ["straight"])))
     done = run_on_gpu(script, *([f"--fault={fault}"] if fault else []), cwd=folder, **variables)
@@ -60,13 +65,14 @@ def test_a_refusal_is_narrowed_and_never_reaches_the_user(tmp_path):
 
 
 @pytest.mark.parametrize("variables", [{"METALSAFE_GUARD": "off"}, {"METALSAFE_FALLBACK": "error"}])
+@pytest.mark.slow
 def test_a_refusal_is_an_error_for_those_who_ask(tmp_path, variables):
     done = run(tmp_path, "mps.sin=reject", **variables)
     assert done.returncode == 1
     assert "failed to legalize" in done.stderr
 
 
-@pytest.mark.parametrize("fault", ["abort", "abort_running"])
+@pytest.mark.parametrize("fault", ["abort", slow("abort_running")])
 def test_remember_crashes_once(tmp_path, fault):
     assert run(tmp_path, f"mps.sin={fault}").returncode == -signal.SIGABRT
     second = run(tmp_path, f"mps.sin={fault}")
@@ -77,6 +83,7 @@ def test_remember_crashes_once(tmp_path, fault):
     assert run(tmp_path, None).result["moved"] == []
 
 
+@pytest.mark.slow
 def test_after_one_crash_another_program_with_the_fault_survives(tmp_path):
     assert run(tmp_path, "mps.sin=abort").returncode == -signal.SIGABRT
     done = run(tmp_path, "mps.sin=abort", "looped")
@@ -84,7 +91,7 @@ def test_after_one_crash_another_program_with_the_fault_survives(tmp_path):
     assert run(tmp_path, "mps.sin=abort", METALSAFE_GUARD="probe").result["moved"] == ["sin"]
 
 
-@pytest.mark.parametrize("fault", ["reject", "abort", "abort_running", "hang", "wrong"])
+@pytest.mark.parametrize("fault", ["wrong", *map(slow, ["reject", "abort", "abort_running", "hang"])])
 def test_probe_never_crashes_and_moves_only_the_fault(tmp_path, fault):
     limit = {"METALSAFE_PROBE_TIMEOUT": "10"} if fault == "hang" else {}
     done = run(tmp_path, f"mps.sin={fault}", METALSAFE_GUARD="probe", **limit)
@@ -102,11 +109,13 @@ def test_probe_never_crashes_and_moves_only_the_fault(tmp_path, fault):
         assert run(tmp_path, "mps.sin=wrong").result["right"]  # what the probe found serves the default mode too
 
 
+@pytest.mark.slow
 def test_probe_looks_inside_loops_and_fires_no_callback_twice(tmp_path):
     done = run(tmp_path, "mps.sin=wrong", "looped", METALSAFE_GUARD="probe")
     assert (done.result["right"], done.result["moved"], done.result["calls"]) == (True, ["sin"], 2), done.stderr
 
 
+@pytest.mark.slow
 def test_a_chaotic_loop_is_no_fault(tmp_path):
     done = run(tmp_path, None, "chaotic", METALSAFE_GUARD="probe")
     assert (done.result["right"], done.result["moved"]) == (False, []), done.stderr
@@ -121,7 +130,6 @@ def start_hanging(folder):
         cwd=folder,
         env=environment(folder),
         stderr=subprocess.DEVNULL,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     )
     while not [path for path in folder.glob("store/**/marks/*") if not path.name.startswith(".")]:
         assert process.poll() is None
@@ -130,6 +138,7 @@ def start_hanging(folder):
 
 
 @pytest.mark.parametrize(("ending", "is_remembered"), [(signal.SIGINT, False), (signal.SIGKILL, True)])
+@pytest.mark.slow
 def test_only_the_mark_of_a_dead_process_counts(tmp_path, ending, is_remembered):
     process = start_hanging(tmp_path)
     try:
@@ -140,6 +149,7 @@ def test_only_the_mark_of_a_dead_process_counts(tmp_path, ending, is_remembered)
     assert bool(run(tmp_path, None).result["moved"]) == is_remembered
 
 
+@pytest.mark.slow
 def test_an_unusable_store_gives_one_warning(tmp_path):
     (tmp_path / "store").write_text("a file, where a folder should be")
     done = run(tmp_path, "mps.sin=reject", "straight", "looped")
@@ -147,6 +157,7 @@ def test_an_unusable_store_gives_one_warning(tmp_path):
     assert done.stderr.count("goes on without") == 1, done.stderr
 
 
+@pytest.mark.slow
 def test_a_failed_cure_is_replaced_by_the_cpu(tmp_path):
     options = ["-k", "count_bits", "--fault=mps.bitwise_and=reject"]
     selftest = metalsafe_command("selftest", *options, cwd=tmp_path)

@@ -10,7 +10,7 @@ from children import metalsafe_command, needs_emulator, run_on_gpu, write_script
 from metalsafe import plugins
 from metalsafe.rewrites.library import RULES
 
-pytestmark = [pytest.mark.engine, needs_emulator]
+pytestmark = [pytest.mark.plugins, needs_emulator]
 PROGRAMS = Path(__file__).with_name("plugin_programs.py")
 SMALL_TYPES = {"float8": {"float8_in_float32"}, "int4": {"small_integers_in_bytes"}}
 # For each plugin: the programs that need the CPU, and the rules that fire on the others.

@@ -1,13 +1,13 @@
 """For every rule: the bare plugin fails, the rule fires, a near miss is left alone, and the result is right."""
 
+import contextlib
 import json
-import sys
 from pathlib import Path
 
 import jax
 import pytest
-from children import metalsafe_command
-from compare import assert_same_on_gpu, rules_fired
+from children import ON_A_MAC, metalsafe_command
+from compare import CPU, assert_same_on_gpu, rules_fired
 
 from metalsafe import hook, jax_private
 from metalsafe.guard import selftest_results
@@ -16,7 +16,8 @@ from metalsafe.rewrites.library import RULES
 from metalsafe.selftest import tasks
 
 BUILT_IN = [name for name, rule in RULES.items() if not rule.defect.everywhere]
-ON_A_MAC = sys.platform == "darwin"
+LATER_JAX = {"scatter_add_negated", "dot_per_group"}
+pytestmark = pytest.mark.engine
 
 
 @pytest.fixture
@@ -41,15 +42,16 @@ def fires(rule, example):
 def test_rule_cures_its_example_and_spares_a_near_miss(rule):
     assert rule.summary and rule.defect.symptom and rule.defect.source and rule.evidence != "none"
     example = rule.example
-    bare = "unknown" if ON_A_MAC else tasks.outcome(example, jax.jit)
-    if bare == "skipped":
-        pytest.skip("this JAX lacks the operation")
-    if not fires(rule, example) and bare == "right":
+    # On a Mac the bare plugin could kill this process. `metalsafe selftest` tries it there, in a child.
+    with jax.default_device(CPU) if ON_A_MAC else contextlib.nullcontext():
+        bare = tasks.outcome(example, jax.jit)
+    needs_later_jax = rule.function.__module__.endswith("newer_jax") or rule.name in LATER_JAX
+    if needs_later_jax and (bare == "skipped" or (bare == "right" and not fires(rule, example))):
         pytest.skip("this JAX does not reach the defect")
     assert fires(rule, example)
     assert not fires(rule, rule.near_miss)
     assert_same_on_gpu(example.function, *example.arguments, x64=example.x64)
-    if rule.defect.modelled and not rule.defect.until_macos:
+    if rule.defect.modelled and not rule.defect.until_macos and not ON_A_MAC:
         assert bare != "right"
 
 
