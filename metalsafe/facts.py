@@ -23,6 +23,7 @@ _MAY_VANISH = MOVES | {
 # The operand that leaves the other one unchanged. -1 stands for all bits set.
 _NEUTRAL = {"add": 0, "sub": 0, "or": 0, "xor": 0, "mul": 1, "div": 1, "pow": 1, "and": -1}
 _ABSORBING = {"and": 0, "or": -1}
+_STEPS_FOLLOWED = 16
 
 
 def describe(op: Op) -> None:
@@ -72,6 +73,20 @@ def _may_fold_to(value: Value, number: int) -> bool:
     return first is None or bool(first == np.int8(number).astype(value.dtype))
 
 
+def _source(value: Value) -> Value:
+    """What a compiler may find that this value is, once it has dropped the steps that change nothing."""
+    for _ in range(_STEPS_FOLLOWED):
+        op = value.maker
+        varying = [x for x in op.inputs if not x.foldable] if op else []
+        if op is None or len(varying) != 1 or (varying[0].size != value.size and op.name != "broadcast_in_dim"):
+            break
+        neutral = op.name in _NEUTRAL and any(_may_fold_to(x, _NEUTRAL[op.name]) for x in op.inputs)
+        if not (neutral or op.name in _MAY_VANISH):
+            break
+        value = varying[0]
+    return value
+
+
 def _foldable(op: Op) -> bool:
     name, inputs = op.name, op.inputs
     if name == "optimization_barrier":
@@ -86,7 +101,7 @@ def _foldable(op: Op) -> bool:
     if name in _ABSORBING:
         return any(_may_fold_to(value, _ABSORBING[name]) for value in inputs)
     if name == "xor" or name in _COMPARISONS:
-        return inputs[0] is inputs[1] and not is_float(inputs[0].dtype)
+        return not is_float(inputs[0].dtype) and _source(inputs[0]) is _source(inputs[1])
     if name in ("dynamic_update_slice", "scatter"):
         update = inputs[1 if name == "dynamic_update_slice" else 2]
         return update.foldable and update.shape == op.output.shape

@@ -87,6 +87,18 @@ def parameters(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)
 
 
+def _expect(function: Any, names: str) -> None:
+    """A hook that got other arguments than these would fail on every call."""
+    if function is not None:
+        MISSING.extend(f"{function.__name__}({name})" for name in names.split() if name not in parameters(function))
+
+
+_expect(_resolve_and_lower, "jaxpr name in_shardings out_shardings donated_invars keep_unused lowering_platforms")
+_expect(_resolve_and_lower, "lowering_parameters")
+_expect(_device_put_impl, "device")
+_expect(_lower_pmap, "closed_jaxpr avals in_axes pci backend devices name global_axis_size lowering_platforms")
+
+
 # Jaxprs
 
 
@@ -301,6 +313,12 @@ def devices_of(holder: Any) -> tuple[Any, ...]:
 def is_device_option(sharding: Any) -> bool:
     """Whether it stands for jit's `device` or `backend`, which move committed arguments too."""
     return getattr(sharding, "_device_backend", False)
+
+
+def needs_custom_call(out_sharding: Any) -> bool:
+    """Later JAX marks a result on a mesh with a custom call, which jax-metal refuses."""
+    on_mesh = isinstance(out_sharding, jax.sharding.NamedSharding)
+    return on_mesh and getattr(jax.config, "jax_use_shardy_partitioner", True)
 
 
 def context_mesh(options: dict[str, Any]) -> Any:

@@ -66,9 +66,7 @@ def _for_apple_gpu(call: Call, target: Target) -> Any:
         if named != {call.device}:
             return None
         call = dataclasses.replace(call, committed=True)
-    # Later JAX marks a result on a mesh with a custom call, which jax-metal refuses.
-    on_mesh = any(isinstance(wish, jax.sharding.NamedSharding) for wish in call.options["out_shardings"])
-    direct = not (on_mesh and jax.config.jax_use_shardy_partitioner and target.profile.data.only)
+    direct = not (target.profile.data.only and any(map(jax_private.needs_custom_call, call.options["out_shardings"])))
     program = engine.prepare(block, target, call.name, lambda plan: _announce_later(plan, target), direct=direct)
     _announce(program.report.steps, target)
     run_report.record(program.report)

@@ -19,16 +19,8 @@ def test_the_name_exists(spellings):
 
 
 def test_the_lowering_hook_gets_the_options_that_the_engine_reads():
+    assert jax_private.MISSING == []
     names = set(jax_private.parameters(jax_private._resolve_and_lower))
-    assert names >= {
-        "jaxpr",
-        "name",
-        "in_shardings",
-        "out_shardings",
-        "donated_invars",
-        "keep_unused",
-        "lowering_platforms",
-    }
     assert names - {"args", "jaxpr"} == set(jax_private.default_options(jax.make_jaxpr(abs)(1.0), "name"))
 
 

@@ -130,3 +130,11 @@ def test_batched_operations_without_indices():
         return window, lax.scatter_add(x, indices, window, lax.ScatterDimensionNumbers((0,), (), ()))
 
     assert_same_on_gpu(jax.vmap(one), floats(3, 4), np.zeros((3, 5, 0), np.int32))
+
+
+def test_a_comparison_of_a_value_with_a_reshaped_self_is_a_folded_mask():
+    def function(n):
+        same = n == (n.reshape(-1) + 0).reshape(n.shape)
+        return jnp.isin(n[:1, 0], n[:1, 0][0]), same.any(0), same * jnp.float32(2)
+
+    assert_same_on_gpu(function, np.arange(6, dtype=np.int32).reshape(2, 3))
