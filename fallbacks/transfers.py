@@ -4,15 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from metalsafe import jax_private
 from metalsafe.counters import COUNTERS
 from metalsafe.rewrites.repair import carriers_of, part_dtypes
 from metalsafe.target import Target
-
-_WHOLE = (jax.sharding.SingleDeviceSharding, jax.sharding.NamedSharding)
 
 
 class Datum:
@@ -51,9 +48,7 @@ class Mover:
 
     def borrow(self, array: Any, dtype: Any) -> Datum:
         """An argument or a constant, where it is."""
-        # The buffer of a pmap's result may lack the mapped axis.
-        if type(array) is jax_private.ArrayImpl and array.dtype == dtype and type(array.sharding) in _WHOLE:
-            devices = () if array.is_deleted() else array.sharding.device_set  # NumPy then raises JAX's own error
+        if (devices := jax_private.whole_on(array)) and array.dtype == dtype:
             if self.gpu in devices and self.is_plain(dtype):
                 return Datum(dtype, gpu=(array,), borrowed=True)
             if self.cpu in devices:

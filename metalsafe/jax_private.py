@@ -51,6 +51,7 @@ _call_in_python = _find("pjit:_python_pjit_helper", optional=True)
 _infer_params = _find("pjit:_infer_params", optional=True)
 _is_untraced = _find("core:trace_state_clean", optional=True)
 _Var = _find("core:Var")
+_SingleDeviceSharding = _find("sharding_impls:SingleDeviceSharding")
 _Jaxpr = _find("core:Jaxpr")
 _ClosedJaxpr = _find("core:ClosedJaxpr", optional=True) or _Jaxpr
 _new_equation = _find("core:new_jaxpr_eqn")
@@ -68,6 +69,7 @@ _KeyArray = _find("prng:PRNGKeyArray", "random.prng:PRNGKeyArray")
 _enable_x64 = _find("config:enable_x64")
 _eager_folding = _find("config:eager_constant_folding", optional=True)
 _context_names = _find("config:jaxpr_eqn_ctx_names", optional=True)
+_expand_abstract = _find("interpreters.partial_eval:lower_jaxpr2", optional=True)
 _debug_info = _find("api_util:debug_info", optional=True)
 _MetaTy = _find("pjit:MetaTy", optional=True)
 _lower_pmap = _find("interpreters.pxla:lower_parallel_callable", optional=True)  # pmap is a jit on later JAX
@@ -159,6 +161,11 @@ def _no_names() -> Any:
     if _debug_info is None or parameters(_debug_info)[1:2] != ["fun"]:
         return None
     return _debug_info("metalsafe", lambda: None, (), {})._replace(arg_names=None, result_paths=None)
+
+
+def of_arrays(jaxpr: Any) -> Any:
+    """Later JAX traces some functions as abstract primitives, which it expands just before the lowering hook."""
+    return _expand_abstract(jaxpr) if _expand_abstract and getattr(jaxpr, "is_high", False) else jaxpr
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -279,12 +286,18 @@ def key_operation(name: str, key_aval: Any, params: dict[str, Any]) -> Callable[
 
 @functools.cache
 def sharding_of(device: Any) -> Any:
-    return jax.sharding.SingleDeviceSharding(device)
+    return _SingleDeviceSharding(device)
 
 
 def put(host: Any, device: Any) -> Any:
     """A NumPy array as an uncommitted array on the device, without the cost of jax.device_put."""
     return _batched_device_put(array_type(host.shape, host.dtype), sharding_of(device), [host], [device], False)
+
+
+def whole_on(array: Any) -> Any:
+    """The devices that each hold a live JAX array in its own shape. The buffer of a pmap's result may lack an axis."""
+    is_whole = type(array) is ArrayImpl and type(array.sharding) in (_SingleDeviceSharding, jax.sharding.NamedSharding)
+    return array.sharding.device_set if is_whole and not array.is_deleted() else ()
 
 
 def relabel(array: Any, aval: Any, sharding: Any, committed: bool) -> Any:
@@ -316,9 +329,8 @@ def is_device_option(sharding: Any) -> bool:
 
 
 def needs_custom_call(out_sharding: Any) -> bool:
-    """Later JAX marks a result on a mesh with a custom call, which jax-metal refuses."""
-    on_mesh = isinstance(out_sharding, jax.sharding.NamedSharding)
-    return on_mesh and getattr(jax.config, "jax_use_shardy_partitioner", True)
+    """Later JAX marks a result that has a sharding with a custom call, which jax-metal refuses."""
+    return bool(devices_of(out_sharding)) and getattr(jax.config, "jax_use_shardy_partitioner", True)
 
 
 def context_mesh(options: dict[str, Any]) -> Any:

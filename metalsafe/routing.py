@@ -178,7 +178,7 @@ def report_for(jaxpr: Any, name: str, gpu: Any) -> Report:
     platform = gpu.platform if gpu else "METAL"
     target = target_for(platform, gpu)
     try:
-        block, _ = engine.read(jaxpr, platform)
+        block, _ = engine.read(jax_private.of_arrays(jaxpr), platform)
     except Unreadable as problem:
         return Report(name, target.profile.plugin, [_unread(jaxpr, name, str(problem))])
     except SeveralDevices:

@@ -25,7 +25,7 @@ def trace(function: Callable[..., Any], avals: Sequence[Any], *, x64: bool, part
 
     specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
     with jax_private.plain_tracing(x64=x64, partitionable=partitionable):
-        return jax.make_jaxpr(flat)(*specs)
+        return jax_private.of_arrays(jax.make_jaxpr(flat)(*specs))
 
 
 def is_wide(dtype: Any) -> bool:

@@ -83,9 +83,17 @@ def test_the_stand_in_fails_as_a_mac_does(function, argument, error, text):
 
 def test_analyses_are_withheld_from_the_stand_in_alone():
     with pytest.raises(device.MacWouldCrash):
-        jax.jit(jnp.negative).lower(X).compile().memory_analysis()
+        jax.jit(jnp.negative).lower(X).compile().runtime_executable().get_compiled_memory_stats()
     on_cpu = jax.device_put(X, jax.devices("cpu")[0])
-    assert jax.jit(jnp.negative).lower(on_cpu).compile().memory_analysis().argument_size_in_bytes == X.nbytes
+    assert (
+        jax.jit(jnp.negative)
+        .lower(on_cpu)
+        .compile()
+        .runtime_executable()
+        .get_compiled_memory_stats()
+        .argument_size_in_bytes
+        == X.nbytes
+    )
 
 
 def test_installing_again_changes_nothing_or_is_an_error():

@@ -33,7 +33,7 @@ EXPECTED = {
     ),
     "applejax": (
         {"float64", "hessenberg", "complex_sort", "qr_in_loop"},
-        {**SMALL_TYPES, "empty": {"leave_out_empty_operands"}, "sound": {"lu_by_panels"}},
+        {**SMALL_TYPES, "empty": {"leave_out_empty_operands"}, "sound": {"lu_by_panels", "leave_out_empty_operands"}},
     ),
 }
 

@@ -16,7 +16,7 @@ from metalsafe.rewrites.library import RULES
 from metalsafe.selftest import tasks
 
 BUILT_IN = [name for name, rule in RULES.items() if not rule.defect.everywhere]
-LATER_JAX = {"scatter_add_negated", "dot_per_group"}
+LATER_JAX = {"scatter_add_negated", "dot_per_group", "tridiagonal_with_pivots"}
 pytestmark = pytest.mark.engine
 
 
