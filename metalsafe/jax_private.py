@@ -149,18 +149,20 @@ def closed_jaxpr(
 ) -> Any:
     """`constants` maps variables to arrays. `names_from` is a jaxpr whose argument and result names to keep."""
     effects = frozenset(effect for eqn in equations for effect in eqn.effects)
-    names = names_from.jaxpr.debug_info if names_from is not None else _no_names()
+    names = names_from.jaxpr.debug_info if names_from is not None else _blank_names(len(inputs), len(outputs))
     if hasattr(_Jaxpr, "with_consts"):
         return _Jaxpr(list(constants), inputs, outputs, equations, effects, names, consts=list(constants.values()))
     return _ClosedJaxpr(_Jaxpr(list(constants), inputs, outputs, equations, effects, names), list(constants.values()))
 
 
-@functools.cache
-def _no_names() -> Any:
+@functools.lru_cache(maxsize=256)
+def _blank_names(inputs: int, outputs: int) -> Any:
     """Later JAX insists on debug information, which earlier JAX lets be None."""
     if _debug_info is None or parameters(_debug_info)[1:2] != ["fun"]:
         return None
-    return _debug_info("metalsafe", lambda: None, (), {})._replace(arg_names=None, result_paths=None)
+    return _debug_info("metalsafe", lambda: None, (), {})._replace(
+        arg_names=("",) * inputs, result_paths=("",) * outputs
+    )
 
 
 def of_arrays(jaxpr: Any) -> Any:
