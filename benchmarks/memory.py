@@ -73,12 +73,15 @@ def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def main() -> None:
+def peaks() -> None:
     rows = []
     for program in (small_crossings, large_crossings, driven_loop):
         ours, theirs = _apart(_peak, program, True), _apart(_peak, program, False)
         rows.append([program.__doc__, f"{ours / 1e6:.0f} MB", f"{theirs / 1e6:.0f} MB", f"{ours / theirs:.2f}"])
     print_table(["Program", "Plan", "CPU JAX", "Ratio"], rows)
+
+
+def leaks() -> None:
     runs = {
         "gpu": "100,000 cached calls, all on the GPU",
         "plan": "100,000 calls of a plan",
@@ -92,4 +95,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    peaks()
+    leaks()

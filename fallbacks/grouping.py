@@ -7,6 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from metalsafe.ir import Op
 
+# Worth starting early, so that they run while the other device works.
+_HEAVY = frozenset({"dot_general", "conv_general_dilated"})
+
 
 class Where(enum.Enum):
     GPU = "GPU"
@@ -48,20 +51,32 @@ class Graph:
             if not waiting[op]:
                 ready[where[op]].append(op)
         groups: list[Group] = []
-        member_of: dict[Op, Group] = {}
+        position: dict[Op, int] = {}
         while place := next((place for place in (Where.HOST, *order) if ready[place]), None):
             groups.append(Group(place, []))
             while ready[place]:
-                member_of[op := ready[place].pop()] = groups[-1]
+                position[op := ready[place].pop()] = len(groups) - 1
                 for user in self.after[op]:
                     waiting[user] -= 1
                     if not waiting[user]:
                         ready[where[user]].append(user)
                 if place == Where.HOST:
                     break
+        self._delay(groups, position)
         for op in self.ops:  # within a group, the user's order
-            member_of[op].ops.append(op)
-        return groups
+            groups[position[op]].ops.append(op)
+        return [group for group in groups if group.ops]
+
+    def _delay(self, groups: Sequence[Group], position: dict[Op, int]) -> None:
+        """Leaves light work until the group that needs it, where its operands take no more room than its results."""
+        for op in reversed(self.ops):
+            place = groups[position[op]].where
+            if place == Where.HOST or op.blocks or op.name in _HEAVY or not self.after[op]:
+                continue
+            first_use = min(position[user] for user in self.after[op])
+            kept = sum(value.nbytes for value in op.inputs if value.constant is None)
+            if groups[first_use].where == place and kept <= sum(value.nbytes for value in op.outputs):
+                position[op] = first_use
 
     def islands(self, group: Group) -> list[list[Op]]:
         """The parts of a group that share no value."""

@@ -116,6 +116,12 @@ def test_constants_are_made_again_and_not_moved():
     assert report["bytes_crossing"] < 200
 
 
+def test_light_work_waits_until_it_is_needed():
+    first, _, last = steps(lambda x: jnp.sin(jnp.outer(x[0], x[1])) * cpu_only(x + 1).sum(), SMALL)
+    assert first["operations"] < last["operations"]
+    assert last["flops"] >= 3 * 16
+
+
 def test_optional_rules_are_taken_only_where_they_beat_the_crossing(auto):
     def many_small(x):
         return lax.scan(lambda c, _: (c + jnp.linalg.cholesky(c @ c.mT), None), x, length=50)[0]
