@@ -24,6 +24,13 @@ def _corner(x: Any) -> Any:
 def small_crossings(x: Any) -> Any:
     """Eight rounds on a 100 MB array, each with a small step on the CPU"""
     for _ in range(8):
+        x = jnp.sin(x) * _corner(x)
+    return x
+
+
+def with_transposes(x: Any) -> Any:
+    """The same with a transpose in each round"""
+    for _ in range(8):
         x = jnp.sin(x.T) * _corner(x)
     return x
 
@@ -36,7 +43,7 @@ def large_crossings(x: Any) -> Any:
 
 
 def driven_loop(x: Any) -> Any:
-    """The first as a loop that the host drives"""
+    """The second as a loop that the host drives"""
     return lax.fori_loop(0, 8, lambda _, y: jnp.sin(y.T) * _corner(y), x)
 
 
@@ -75,7 +82,7 @@ def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def peaks() -> None:
     rows = []
-    for program in (small_crossings, large_crossings, driven_loop):
+    for program in (small_crossings, with_transposes, large_crossings, driven_loop):
         ours, theirs = _apart(_peak, program, True), _apart(_peak, program, False)
         rows.append([program.__doc__, f"{ours / 1e6:.0f} MB", f"{theirs / 1e6:.0f} MB", f"{ours / theirs:.2f}"])
     print_table(["Program", "Plan", "CPU JAX", "Ratio"], rows)
