@@ -26,6 +26,11 @@ class FallbackError(_Fallback, RuntimeError):
     _VERB = "needs the CPU, which fallback=error forbids"
 
 
+def first_line(error: object) -> str:
+    """As much of an error's text as fits in a reason."""
+    return str(error).strip().partition("\n")[0][:200]
+
+
 class RuleError(ValueError):
     """A rule is at fault: it failed, gave results of other types than the operation's, or never ends."""
 

@@ -8,7 +8,7 @@ import jax
 
 from metalsafe import engine, jax_private, marks, run_report
 from metalsafe.direct import GuardedLowering
-from metalsafe.errors import FallbackError, RuleError
+from metalsafe.errors import FallbackError, RuleError, first_line
 from metalsafe.expansions import stored_type
 from metalsafe.fallbacks import notices, preparation
 from metalsafe.fallbacks.executable import PlanLowering, Result, Signature
@@ -53,7 +53,7 @@ def lowering_for(call: Call) -> Any:
     except Exception as error:
         if target is None or target.store is None or target.settings.fallback == "error":
             raise
-        problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        problem = f"{type(error).__name__}: {first_line(error)}"
     # If the program itself is at fault, this raises what CPU JAX raises.
     return _untouched_on_cpu(
         call, target, f"preparing it for the GPU failed ({problem}); METALSAFE_GUARD=off shows where"

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import IO, Any
 
+from metalsafe.errors import first_line
+
 START_SECONDS = 300  # for importing JAX and starting its backends
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; from metalsafe.guard.probe_child import serve; serve(int(sys.argv[1]))"
@@ -104,7 +106,7 @@ class Probe:
 
 
 def refusal_text(error: Any) -> str:
-    return f"refused it with {str(error).strip().partition(chr(10))[0][:200]!r}"
+    return f"refused it with {first_line(error)!r}"
 
 
 def _ending(status: int) -> str:

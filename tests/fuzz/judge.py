@@ -13,6 +13,7 @@ import numpy as np
 import metalsafe
 from metalsafe import jax_private
 from metalsafe.emulator import MacWouldCrash
+from metalsafe.errors import first_line
 from metalsafe.guard.comparison import differing
 
 from .noise import Noisy
@@ -91,4 +92,4 @@ def differs(got: Any, want: Any, slack: float = 1) -> Any:
 
 
 def _first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return f"{type(error).__name__}: {first_line(error)}"
