@@ -27,9 +27,9 @@ def start() -> None:
 
 def _enable() -> None:
     if switch_is_on():
-        import metalsafe.hook
+        import metalsafe.dispatch.hook
 
-        metalsafe.hook.enable()
+        metalsafe.dispatch.hook.enable()
 
 
 def after_importing_jax(action: Callable[[], None]) -> None:

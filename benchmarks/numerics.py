@@ -14,14 +14,15 @@ import numpy as np
 from jax import lax
 
 from benchmarks.common import print_table
-from metalsafe import jax_private
-from metalsafe.ir import Block
-from metalsafe.plugins import plugin_for
-from metalsafe.profiles import Profile
-from metalsafe.reader import Reader
-from metalsafe.rewrites import library  # noqa: F401
+from metalsafe.compat.jaxprs import opened
+from metalsafe.compat.names import eval_jaxpr
+from metalsafe.ir.nodes import Block
+from metalsafe.ir.reader import Reader
+from metalsafe.ir.writer import write
+from metalsafe.rewrites.profile import Profile
 from metalsafe.rewrites.repair import repair
-from metalsafe.writer import write
+from metalsafe.rewrites.rules import library  # noqa: F401
+from metalsafe.rewrites.support import support_for
 
 Array = np.ndarray[Any, Any]
 CONDITION_NUMBERS = (1e1, 1e3, 1e6)
@@ -32,13 +33,13 @@ class Repaired:
 
     def __init__(self, function: Callable[..., Any], *arguments: Array) -> None:
         original = Reader().read(jax.make_jaxpr(function)(*arguments))
-        repaired = repair(original, Profile(plugin_for("METAL"), macos=15))
+        repaired = repair(original, Profile(support_for("METAL"), macos=15))
         if repaired.blocked:
             raise RuntimeError(f"not all on the GPU: {repaired.blocked}")
         self.block = repaired.block
         self._dtypes = [value.dtype for value in original.outputs]
-        jaxpr, constants = jax_private.opened(write(self.block))
-        self._run = jax.jit(lambda *parts: jax_private.eval_jaxpr(jaxpr, constants, *parts))
+        jaxpr, constants = opened(write(self.block))
+        self._run = jax.jit(lambda *parts: eval_jaxpr(jaxpr, constants, *parts))
 
     def __call__(self, *arguments: Array) -> list[Array]:
         parts = [part for x in arguments for part in ((x.real, x.imag) if np.iscomplexobj(x) else (x,))]

@@ -1,6 +1,6 @@
-"""Runs the unmodified programs of tests/workloads under metalsafe, checks their results and says what ran where.
+"""Runs the unmodified programs of benchmarks/programs under metalsafe, checks their results and says what ran where.
 
-They need tests/workloads/requirements.txt. On a Mac each is also timed against the CPU alone.
+They need benchmarks/programs/requirements.txt. On a Mac each is also timed against the CPU alone.
 """
 
 import argparse
@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import ON_A_MAC, print_table
-from metalsafe.report import share_text
-from metalsafe.units import bytes_text
+from metalsafe.formatting import bytes_text
+from metalsafe.reports.report import share_text
 
-FOLDER = Path(__file__).parent.parent / "tests" / "workloads"
+FOLDER = Path(__file__).parent / "programs"
 
 
 def _run(script: Path, options: list[str], **variables: str) -> tuple[float, dict[str, Any]]:

@@ -10,15 +10,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import _metalsafe_boot
-from metalsafe import startup
+from metalsafe.dispatch import startup
 from metalsafe.errors import FallbackError, FallbackWarning
 
 if TYPE_CHECKING:
     from metalsafe.api import configure, explain, jit, on_cpu, scan
-    from metalsafe.hook import disable, enable
-    from metalsafe.report import Report
-    from metalsafe.rewrites.library import rule
-    from metalsafe.run_report import stats
+    from metalsafe.dispatch.hook import disable, enable
+    from metalsafe.reports.report import Report
+    from metalsafe.reports.stats import stats
+    from metalsafe.rewrites.rules.library import rule
 
 __all__ = [
     "FallbackError",
@@ -34,7 +34,13 @@ __all__ = [
     "scan",
     "stats",
 ]
-_MODULES = {"disable": "hook", "enable": "hook", "Report": "report", "rule": "rewrites.library", "stats": "run_report"}
+_MODULES = {
+    "disable": "dispatch.hook",
+    "enable": "dispatch.hook",
+    "Report": "reports.report",
+    "rule": "rewrites.rules.library",
+    "stats": "reports.stats",
+}
 
 
 def __getattr__(name: str) -> Any:

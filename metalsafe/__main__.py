@@ -1,6 +1,6 @@
 import sys
 
-from metalsafe.cli import main
+from metalsafe.commands.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -10,10 +10,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from metalsafe import hook, jax_private, marks, settings, startup
+from metalsafe import settings
+from metalsafe.compat import marks
+from metalsafe.compat.names import MISSING, default_device
+from metalsafe.dispatch import hook
+from metalsafe.system.plugins import APPLE_PLATFORMS
 
 if TYPE_CHECKING:
-    from metalsafe.report import Report
+    from metalsafe.reports.report import Report
 
 _jax_jit, _lax_scan = jax.jit, jax.lax.scan  # some users assign ours to these names
 _scans: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
@@ -138,15 +142,15 @@ def explain(fun: Callable[..., Any], **options: Any) -> Callable[..., "Report"]:
         raise TypeError(f"Expected a callable value, got {fun!r}")
 
     def explained(*arguments: Any, **named: Any) -> "Report":
-        from metalsafe import routing
+        from metalsafe.dispatch import routing
 
-        if jax_private.MISSING:
-            raise RuntimeError(f"metalsafe cannot read programs, since this JAX has moved {jax_private.MISSING[0]}")
+        if MISSING:
+            raise RuntimeError(f"metalsafe cannot read programs, since this JAX has moved {MISSING[0]}")
         jitted = (
             fun if hasattr(fun, "trace") and hasattr(fun, "eval_shape") and not options else _jax_jit(fun, **options)
         )
-        device = jax_private.default_device()
-        gpu = device if device.platform in startup.APPLE_PLATFORMS else None
+        device = default_device()
+        gpu = device if device.platform in APPLE_PLATFORMS else None
         return routing.report_for(jitted.trace(*arguments, **named).jaxpr, marks.unmarked(_name(fun)), gpu)
 
     return explained
@@ -162,7 +166,7 @@ def configure(**changes: Any) -> contextlib.AbstractContextManager[None]:
     before = settings.current()
     after = settings.changed(before, changes)
     if after.disable:
-        import metalsafe.rewrites.library  # noqa: F401 (it registers the rules)
+        import metalsafe.rewrites.rules.library  # noqa: F401 (it registers the rules)
         from metalsafe.rewrites.registry import switched_off
 
         switched_off(after.disable)
@@ -173,8 +177,10 @@ def configure(**changes: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def _use(chosen: settings.Settings) -> None:
-    from metalsafe import run_report  # noqa: F401 (it writes the report at exit)
-    from metalsafe.fallbacks import notices
+    from metalsafe.reports import (
+        notices,
+        stats,  # noqa: F401 (it writes the report at exit)
+    )
 
     if chosen != settings.current():
         settings.use(chosen)

@@ -1,5 +1,8 @@
 """What the user is told when work leaves the GPU."""
 
+import contextlib
+import sys
+import warnings
 from typing import Any
 
 
@@ -39,3 +42,13 @@ class RuleError(ValueError):
 
     def __str__(self) -> str:
         return f"the rule {self.args[0]} {self.args[1]}"
+
+
+def warn(message: str) -> None:
+    with progress_bars_aside():
+        warnings.warn(f"metalsafe: {message}", RuntimeWarning, stacklevel=2)
+
+
+def progress_bars_aside() -> Any:
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    return bars.external_write_mode(file=sys.stderr) if bars else contextlib.nullcontext()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 CHOICES = {
-    "placement": ("auto", "gpu", "cpu"),
+    "placement": ("auto", "fastest", "gpu", "cpu"),
     "fallback": ("warn", "quiet", "error"),
     "guard": ("remember", "probe", "off"),
     "float64": ("cpu", "float32"),

@@ -11,8 +11,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
-from metalsafe import jax_private
-from metalsafe.ir import Op, Value
+from metalsafe import changes
+from metalsafe.compat.primitives import primitive_names
+from metalsafe.ir.nodes import Op, Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 Evidence = Literal["mac", "compiler", "none"]
@@ -71,7 +72,6 @@ class Rule:
 
 DEFECTS: dict[str, Defect] = {}
 RULES: dict[str, Rule] = {}
-OWN_OPERATIONS: set[str] = set()  # those that the user has a rule for, which the reader must leave whole
 _lock = threading.Lock()
 
 
@@ -132,9 +132,7 @@ def rule(
             RULES[title] = new
             cured.rules.append(new)
         if cured.everywhere:
-            from metalsafe import hook  # it imports this module
-
-            hook.forget_programs()
+            changes.announce()
         return function
 
     if not isinstance(target, Defect):
@@ -147,7 +145,7 @@ def _operation_names(target: Any) -> tuple[str, ...]:
     names = tuple(item if isinstance(item, str) else getattr(item, "name", None) for item in targets)
     if not names or not all(isinstance(item, str) for item in names):
         raise TypeError(f'a rule needs the primitive that it replaces, as in @metalsafe.rule("tan"), not {target!r}')
-    known = jax_private.primitive_names()
+    known = primitive_names()
     for unknown in (item for item in targets if isinstance(item, str) and item not in known):
         guesses = "".join(f" Did you mean {guess!r}?" for guess in difflib.get_close_matches(unknown, known, 1))
         raise ValueError(f"JAX has no primitive named {unknown!r}.{guesses} Pass a library's own as the object.")
@@ -157,8 +155,12 @@ def _operation_names(target: Any) -> tuple[str, ...]:
 def _own_defect(name: str, target: Any, when: Callable[[Op], Any] | None) -> Defect:
     found = Defect(f"own:{name}", _operation_names(target), when or bool, "", "your own code", everywhere=True)
     DEFECTS[found.name] = found
-    OWN_OPERATIONS.update(found.operations)
     return found
+
+
+def own_operations() -> frozenset[str]:
+    """The operations that the user has a rule for, which the reader must leave whole."""
+    return frozenset(name for found in list(DEFECTS.values()) if found.everywhere for name in found.operations)
 
 
 def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from metalsafe.ir import Block, Op
-from metalsafe.profiles import Profile
-from metalsafe.rewrites.carriers import Carrier, Carry, instance
-from metalsafe.rewrites.narrowing import Float64AsFloat32
+from metalsafe.ir.nodes import Block, Op
+from metalsafe.reasons import Reason
+from metalsafe.rewrites.carriers.carry import Carrier, Carry, instance
+from metalsafe.rewrites.carriers.narrowing import Float64AsFloat32
+from metalsafe.rewrites.profile import Profile
 from metalsafe.rewrites.rewriter import Firing, Rewriter
 
 
@@ -18,7 +19,7 @@ class Repair:
     block: Block  # takes and gives the parts of the original's values
     carriers: Sequence[Carrier]  # in the order in which they split a value
     firings: Sequence[Firing]
-    blocked: dict[Op, str]  # the original's operations that the GPU cannot take, and why
+    blocked: dict[Op, Reason]  # the original's operations that the GPU cannot take, and why
 
     @property
     def optional(self) -> set[Op]:
@@ -39,7 +40,7 @@ def repair(block: Block, profile: Profile) -> Repair:
     block = Rewriter(profile, firings).run(block)
     if any(op.blocks for op in block.ops):
         block = Rewriter(profile, firings, finishing=True).run(block)
-    blocked: dict[Op, str] = {}
+    blocked: dict[Op, Reason] = {}
     for op in block.walk():
         if op.blocked and op.origin and op.origin not in blocked:
             # The user knows the operation that they wrote, not the pieces that a rule made of it.

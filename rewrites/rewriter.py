@@ -7,15 +7,16 @@ from typing import Any
 
 import jax
 
-from metalsafe import expansions
-from metalsafe.builder import Body
 from metalsafe.errors import RuleError
-from metalsafe.ir import CALLBACKS, Block, Op, Value
-from metalsafe.passes import Pass, template
-from metalsafe.profiles import Profile
-from metalsafe.rewrites.registry import OWN_OPERATIONS, Defect, Match, Rule
-from metalsafe.scans import scan_as_loop
-from metalsafe.tracing import is_wide
+from metalsafe.ir import expansions
+from metalsafe.ir.builder import Body
+from metalsafe.ir.nodes import CALLBACKS, Block, Op, Value
+from metalsafe.ir.passes import Pass, template
+from metalsafe.ir.scans import scan_as_loop
+from metalsafe.ir.tracing import is_wide
+from metalsafe.reasons import Reason, Why
+from metalsafe.rewrites.profile import Profile
+from metalsafe.rewrites.registry import Defect, Match, Rule, own_operations
 
 MAX_DEPTH = 60  # rules applied to the results of rules
 
@@ -34,10 +35,11 @@ class Rewriter(Pass):
         self._profile, self._firings, self._finishing = profile, firings, finishing
         self._scopes: list[dict[Any, list[Value]]] = []
         self._depth = 0
+        self.keep_whole = own_operations()
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.site and op.site.pinned:
-            op.blocked = "it is inside metalsafe.on_cpu"
+            op.blocked = Reason(Why.PINNED)
         elif op.name not in CALLBACKS and not op.blocked and (op.blocks or any(value.size for value in op.outputs)):
             lacks_type = not op.blocks and self._profile.type_refusal(op)
             for defect in self._profile.defects_of(op.name, self._finishing):
@@ -48,7 +50,7 @@ class Rewriter(Pass):
                     return results
                 if op.blocked:
                     break
-            if op.name in OWN_OPERATIONS and not op.signature and (function := expansions.on_jax_values(op)):
+            if op.name in self.keep_whole and not op.signature and (function := expansions.on_jax_values(op)):
                 with self.replacing(op):  # the user's rule did not take it, so it is expanded after all
                     return self.call(function, *op.inputs)
         if not self._finishing and not op.blocked:
@@ -58,21 +60,21 @@ class Rewriter(Pass):
     def _cure(self, op: Op, defect: Defect, found: Any) -> Sequence[Value] | None:
         for rule in defect.rules:
             if rule.name in self._profile.failed_rules:
-                op.blocked = f"its cure, {rule.name}, failed in `metalsafe selftest` on this machine"
+                op.blocked = Reason.of(Why.CURE_FAILED, rule=rule.name)
                 return None
             if (results := self._apply(rule, op, found if isinstance(found, Match) else Match())) is not None:
                 assert op.origin is not None
                 self._firings.append(Firing(rule, op.origin))
                 return results
         if not defect.everywhere:
-            op.blocked = self._profile.type_refusal(op) or f"{self._profile.plugin} {defect.symptom}"
+            op.blocked = self._profile.type_refusal(op) or self._profile.reason(Why.DEFECT, symptom=defect.symptom)
         return None
 
     def _apply(self, rule: Rule, op: Op, match: Match) -> Sequence[Value] | None:
         if self._depth >= MAX_DEPTH:
             raise RuleError(rule.name, f"is still rewriting {op.name} after {MAX_DEPTH} rounds")
         before, operands = op.cured, match.operands or op.inputs
-        block = _replacement(rule, op, operands, match.facts) if rule.kind == "array" else None
+        block = _replacement(rule, op, operands, match.facts, self.keep_whole) if rule.kind == "array" else None
         if rule.kind == "array" and block is None:
             return None
         op.cured = before if rule.again else before | {rule.defect.name}
@@ -119,7 +121,9 @@ def keywords_for(keywords: frozenset[str] | None, op: Op, facts: dict[str, Any])
     return {name: item for name, item in given.items() if name in keywords}
 
 
-def _replacement(rule: Rule, op: Op, operands: Sequence[Value], facts: dict[str, Any]) -> Block | None:
+def _replacement(
+    rule: Rule, op: Op, operands: Sequence[Value], facts: dict[str, Any], keep_whole: frozenset[str]
+) -> Block | None:
     def function(*arrays: Any) -> Any:
         return rule.function(*arrays, **keywords_for(rule.keywords, op, facts))
 
@@ -127,7 +131,7 @@ def _replacement(rule: Rule, op: Op, operands: Sequence[Value], facts: dict[str,
     key = (rule, op.primitive, *op.params.items(), *facts.items(), expected)
     x64 = any(is_wide(value.dtype) for value in (*operands, *op.outputs))
     try:
-        block = template(function, [value.type for value in operands], key, x64=x64)
+        block = template(function, [value.type for value in operands], key, x64=x64, keep_whole=keep_whole)
     except Exception as error:
         if not rule.defect.everywhere:
             raise

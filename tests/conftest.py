@@ -10,9 +10,6 @@ for name in [name for name in os.environ if name.startswith("METALSAFE") and "EM
     del os.environ[name]
 _store = tempfile.TemporaryDirectory()
 os.environ["METALSAFE_CACHE_DIR"] = _store.name
-# A test that wants the cost model asks for it. The guard would hide a program that the plugin refuses.
-os.environ["METALSAFE_PLACEMENT"] = "gpu"
-os.environ["METALSAFE_GUARD"] = "off"
 
 if sys.platform != "darwin":
     from metalsafe.emulator import device
@@ -20,6 +17,32 @@ if sys.platform != "darwin":
     device.install()
 
 import metalsafe  # noqa: E402
+from metalsafe.ir import verifier  # noqa: E402
+
+verifier.AFTER_EVERY_PASS.append(verifier.verify)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _settings(request):
+    """The default settings, except in tests/rules and in modules marked `on_gpu`.
+
+    Those keep their work on the GPU, and have no guard, which would hide a program that the plugin refuses.
+    """
+    on_gpu = request.path.parent.name == "rules" or request.node.get_closest_marker("on_gpu")
+    with metalsafe.configure(**({"placement": "gpu", "guard": "off"} if on_gpu else {})):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _engine_never_fails():
+    """metalsafe answers a fault of its own by using the CPU, which gives right values and would pass most tests."""
+
+    def failures():
+        return [row["reason"] for row in metalsafe.stats()["fallbacks"] if "bug in metalsafe" in row["reason"]]
+
+    before = len(failures())
+    yield
+    assert not failures()[before:]
 
 
 @pytest.fixture

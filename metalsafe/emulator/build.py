@@ -12,11 +12,11 @@ import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from metalsafe.installation import JAX_METAL, cache_folder
+from metalsafe.system.installation import OLDEST_PLUGIN, cache_folder
 
 from .errors import EmulatorError
 
-WHEEL = f"jax-metal=={JAX_METAL}"
+WHEEL = f"jax-metal=={OLDEST_PLUGIN}"
 WHEEL_SHA256 = "f1dbfecb298cdd3ba6da3ad6dc9a2adb63d71741f8b8ece28c296b32d608b6c8"
 LIBRARY = "jax_plugins/metal_plugin/pjrt_plugin_metal_14.dylib"
 SOURCES = sorted((Path(__file__).parent / "host").glob("*.[ch]"))

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, get_args
 
-from metalsafe import installation
+from metalsafe.system import installation, plugins
 
 from . import build
 from .plugins import STAND_INS
@@ -36,11 +36,11 @@ class Settings:
 
     @property
     def platform(self) -> str:
-        return installation.PLUGINS[self.plugin].platform
+        return plugins.PLUGINS[self.plugin].platform
 
     @property
     def version(self) -> str:
-        return installation.JAX_METAL if self.plugin == JAX_METAL else STAND_INS[self.plugin].version
+        return installation.OLDEST_PLUGIN if self.plugin == JAX_METAL else STAND_INS[self.plugin].version
 
     @property
     def needs_host(self) -> bool:
@@ -53,7 +53,7 @@ def choose(plugin: str | None, macos: int | None, depth: Depth, faults: dict[str
     _require("plugin", plugin, PLUGINS)
     _require("depth", depth, get_args(Depth))
     if macos is None:
-        macos = max(USUAL_MACOS, installation.PLUGINS[plugin].macos[0])
+        macos = max(USUAL_MACOS, plugins.PLUGINS[plugin].macos[0])
     if not isinstance(macos, int) or macos < OLDEST_MACOS:
         raise ValueError(f"macos={macos!r} is not valid: use a major version, {OLDEST_MACOS} or later")
     example = "mps.sin" if plugin == JAX_METAL else "stablehlo.sine"

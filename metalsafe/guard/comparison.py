@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from metalsafe.ir import is_float
+from metalsafe.ir.nodes import is_float
 
 _TOLERANCE = {
     "bfloat16": 5e-2,

@@ -11,7 +11,7 @@ import os
 import uuid
 from collections.abc import Iterator
 
-from metalsafe.guard.store import Store
+from metalsafe.system.store import Store
 
 _own: dict[str, int] = {}  # the path of each, and the process that made it
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from metalsafe import jax_private
+from metalsafe.compat.lowering import compile_text
 
 
 def serve(descriptor: int) -> None:
@@ -41,7 +41,7 @@ def is_refusal(error: BaseException) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _compiled(platform: str, module: str) -> Any:
-    return jax_private.compile_text(module, jax.local_devices(backend=platform)[0])
+    return compile_text(module, jax.local_devices(backend=platform)[0])
 
 
 def _end_with_parent(parent: int) -> None:

@@ -14,11 +14,11 @@ import jax.extend.core.primitives
 import numpy as np
 from jax import lax
 
-from metalsafe import installation
-from metalsafe.fallbacks.code import GpuCode
-from metalsafe.ir import Block, Op, Value, captures, closed
-from metalsafe.passes import Pass
-from metalsafe.target import Target
+from metalsafe.backend.lowering import GpuCode
+from metalsafe.backend.target import Target
+from metalsafe.ir.nodes import Block, Op, Value, captures, closed
+from metalsafe.ir.passes import Pass
+from metalsafe.system import installation
 
 _SCRIPT = '''\
 """Runs a few operations on the CPU and on the default device, and compares the results. Run it without metalsafe."""
@@ -68,10 +68,12 @@ def script(ops: Sequence[Op], symptom: str, target: Target) -> str:
     )
     program = GpuCode(anonymous, target, "reproducer").program
     versions = [
-        f"{name} {installation.installed(name) or '(emulated)'}" for name in (target.profile.plugin, "jax", "jaxlib")
+        f"{name} {installation.installed(name) or '(emulated)'}"
+        for name in (target.profile.plugin.distribution, "jax", "jaxlib")
     ]
     return _SCRIPT.format(
-        symptom=f"{target.profile.plugin} {symptom.partition(' with ')[0]}",  # its error text may name a file
+        # Its error text may name a file.
+        symptom=f"{target.profile.plugin.distribution} {symptom.partition(' with ')[0]}",
         versions=", ".join([*versions, f"macOS {platform.mac_ver()[0]}"]),
         x64=any(value.dtype.itemsize == 8 for value in program.values()),
         function="\n".join(_Source().function("program", program, "")),

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metalsafe.fallbacks.code import GpuCode
+from metalsafe.backend.lowering import GpuCode
 from metalsafe.guard import reproducer
 from metalsafe.guard.probe import refusal_text
 from metalsafe.guard.probe_child import is_refusal
 from metalsafe.guard.trials import WRONG, Depth, Trial, reference
-from metalsafe.ir import Block, Op, Value, closed
+from metalsafe.ir.nodes import Block, Op, Value, closed
+from metalsafe.reasons import Reason, Why
 
 _TRIPS_TRIED = 16  # of a loop's body, each from the CPU's values
 _FALSE_ALARMS = 8  # rounding differences that are looked past in one block
@@ -26,7 +27,7 @@ class Fault(NamedTuple):
     symptom: str
 
 
-def narrow_refusal(code: GpuCode, error: Exception) -> dict[Op, str]:
+def narrow_refusal(code: GpuCode, error: Exception) -> dict[Op, Reason]:
     """The operations to move after the plugin has refused the program in this process. Empty for another error."""
     if not is_refusal(error):
         return {}
@@ -35,7 +36,7 @@ def narrow_refusal(code: GpuCode, error: Exception) -> dict[Op, str]:
     return _reasons(code, fault or Fault(code.block.ops, symptom))
 
 
-def probe(code: GpuCode, arguments: Sequence[Any] | None, depth: Depth) -> dict[Op, str]:
+def probe(code: GpuCode, arguments: Sequence[Any] | None, depth: Depth) -> dict[Op, Reason]:
     """The operations to move, after trying the program in the child. With no arguments it is only compiled."""
     if not code.block.ops or (symptom := Trial(code, depth).symptom(arguments)) is None:
         return {}
@@ -44,12 +45,12 @@ def probe(code: GpuCode, arguments: Sequence[Any] | None, depth: Depth) -> dict[
     return _reasons(code, fault) if fault else {}
 
 
-def _reasons(code: GpuCode, fault: Fault) -> dict[Op, str]:
+def _reasons(code: GpuCode, fault: Fault) -> dict[Op, Reason]:
     if not fault.ops:
         return {}
-    reason = f"{code.target.profile.plugin} {fault.symptom}, which no rule foresaw"
+    reason = code.target.profile.reason(Why.AT_FAULT, symptom=fault.symptom)
     if path := reproducer.save(fault.ops, fault.symptom, code.target):
-        reason += f" (for a bug report: {path})"
+        reason = reason.with_details(script=str(path))
     twins = [op for op in code.block.walk() if len(fault.ops) == 1 and _alike(op, fault.ops[0])]
     return dict.fromkeys([*fault.ops, *twins], reason)
 

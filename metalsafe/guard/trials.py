@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metalsafe import jax_private
-from metalsafe.fallbacks.code import GpuCode, lower_for_cpu
-from metalsafe.fallbacks.transfers import Mover
+from metalsafe.backend.lowering import GpuCode, lower_for_cpu
+from metalsafe.backend.target import Target
+from metalsafe.backend.transfers import Mover
+from metalsafe.compat.lowering import constant_arguments
 from metalsafe.guard.comparison import differing
 from metalsafe.guard.probe import PROBE, Failure, Unavailable, refusal_text
 from metalsafe.guard.probe_child import is_refusal
-from metalsafe.ir import Block, Op, Value, is_float
-from metalsafe.passes import Pass
-from metalsafe.target import Target
+from metalsafe.ir.nodes import Block, Op, Value, is_float
+from metalsafe.ir.passes import Pass
 
 WRONG = "computed it wrongly"
 _SLOWDOWN = 50  # a long loop of small steps can be far slower on a GPU, which is no hang
@@ -125,7 +125,7 @@ def reference(block: Block, target: Target) -> Callable[[Sequence[Any] | None], 
 
 def _ask(platform: str, lowering: Any, arguments: Sequence[Any] | None, seconds: float | None) -> list[Any]:
     if arguments is not None:
-        arguments = [*map(np.asarray, jax_private.constant_arguments(lowering)), *arguments]
+        arguments = [*map(np.asarray, constant_arguments(lowering)), *arguments]
     return PROBE.ask(platform, lowering.as_text(), arguments, seconds)
 
 

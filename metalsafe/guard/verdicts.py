@@ -6,10 +6,11 @@ import re
 import weakref
 from typing import Any
 
-from metalsafe.fallbacks.code import GpuCode
-from metalsafe.fallbacks.costs import flops
-from metalsafe.guard.store import Store
-from metalsafe.ir import Block, Op, Value
+from metalsafe.backend.costs import flops
+from metalsafe.backend.lowering import GpuCode
+from metalsafe.ir.nodes import Block, Op, Value
+from metalsafe.reasons import Reason, Why
+from metalsafe.system.store import Store
 
 _fingerprints: "weakref.WeakKeyDictionary[GpuCode, str]" = weakref.WeakKeyDictionary()
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -23,17 +24,18 @@ class Verdict:
     died: str | None = None  # what a process was doing when it died; nobody has looked for the operation yet
     compared: bool = False  # whether its values were checked, and not only that it survives
 
-    def avoid(self, block: Block) -> dict[Op, str]:
+    def avoid(self, block: Block) -> dict[Op, Reason]:
         ops = list(block.walk())
         if self.died is None:
-            return {ops[index]: reason for index, reason in self.faults.items() if index < len(ops)}
-        reason = (
-            f"an earlier process died while the GPU {'compiled' if self.died == 'compile' else 'first ran'} this "
-            "program, so all of it is moved, and other new programs are first tried in a child process. Run once with "
-            "METALSAFE_GUARD=probe to move only the operation at fault. If that process was killed and did not crash, "
-            "`metalsafe forget` undoes this"
-        )
-        return dict.fromkeys(ops, "") | {max(ops, key=flops): reason} if ops else {}  # one warning is enough
+            return {
+                ops[index]: Reason.of(Why.REMEMBERED, finding=text)
+                for index, text in self.faults.items()
+                if index < len(ops)
+            }
+        reason = Reason.of(Why.DIED, activity="compiled" if self.died == "compile" else "first ran")
+        return (
+            dict.fromkeys(ops, Reason(Why.FOLLOWS)) | {max(ops, key=flops): reason} if ops else {}
+        )  # one warning is enough
 
 
 def load(store: Store, program: str) -> Verdict | None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metalsafe import jax_private
+from metalsafe.compat.names import enable_x64
 
 from . import control, recipes, windows  # noqa: F401 (they fill the table)
 from .program import HEADER, Function, Program, Step, Variable, execute, literal
@@ -212,7 +212,7 @@ def _defined(function: Function) -> list[Variable]:
 def generate(seed: int, number: int) -> Program:
     """The same seed and number give the same program on one release of JAX."""
     generator = Generator(f"{seed} {number}")
-    with jax_private.x64(generator.x64), warnings.catch_warnings():
+    with enable_x64(generator.x64), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         generator.extend(generator.randint(2, 7))
     read = set().union(*(step.reads() for step in generator.steps))

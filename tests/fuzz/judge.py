@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import metalsafe
-from metalsafe import jax_private
+from metalsafe.compat.names import enable_x64
 from metalsafe.emulator import MacWouldCrash
 from metalsafe.errors import first_line
 from metalsafe.guard.comparison import differing
@@ -39,13 +39,13 @@ class Outcome:
 
 
 def on_cpu(program: Program) -> list[Any]:
-    with jax_private.x64(program.x64), jax.default_device(jax.devices("cpu")[0]):
+    with enable_x64(program.x64), jax.default_device(jax.devices("cpu")[0]):
         function, arguments = program.load()
         return jax.block_until_ready(jax.tree.leaves(jax.jit(function)(*arguments)))
 
 
 def judge(program: Program, after_cpu: Callable[[], None] = lambda: None) -> Outcome:
-    with warnings.catch_warnings(record=True) as caught, jax_private.x64(program.x64):
+    with warnings.catch_warnings(record=True) as caught, enable_x64(program.x64):
         warnings.simplefilter("always")
         try:
             expected = on_cpu(program)

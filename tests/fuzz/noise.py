@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metalsafe import jax_private
-from metalsafe.ir import is_float
+from metalsafe.compat.jaxprs import inner_jaxprs, opened, scan_layout
+from metalsafe.compat.names import Literal
+from metalsafe.ir.nodes import is_float
 
 _CALLS = frozenset("""
     pjit jit closed_call core_call remat2 custom_jvp_call custom_vjp_call custom_vjp_call_jaxpr
@@ -36,11 +37,11 @@ class Noisy:
         self._random = None if seed is None else np.random.default_rng(seed)
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-        jaxpr, constants = jax_private.opened(jaxpr)
+        jaxpr, constants = opened(jaxpr)
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def read(atom: Any) -> Any:
-            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, jax_private.Literal) else values[atom]
+            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             values.update(zip(eqn.outvars, self._equation(eqn, [read(atom) for atom in eqn.invars])))
@@ -49,7 +50,7 @@ class Noisy:
     def _equation(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
         if name in _CALLS:
-            return self.run(next(jax_private.inner_jaxprs(eqn)), operands)
+            return self.run(next(inner_jaxprs(eqn)), operands)
         if name == "cond":
             return self.run(eqn.params["branches"][int(operands[0])], operands[1:])
         if name in ("scan", "while"):
@@ -63,7 +64,7 @@ class Noisy:
         return results if name in _MOVES else [self._changed(x, 2 * rounds, keeps_zeros) for x in results]
 
     def _scan(self, eqn: Any, operands: list[Any]) -> list[Any]:
-        (shared, count), length = jax_private.scan_layout(eqn.params), eqn.params["length"]
+        (shared, count), length = scan_layout(eqn.params), eqn.params["length"]
         carries, xs = operands[shared : shared + count], operands[shared + count :]
         ys = [np.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars[count:]]
         for i in reversed(range(length)) if eqn.params["reverse"] else range(length):

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 
 import metalsafe
+from metalsafe.backend import findings
+from metalsafe.dispatch import routing
 from metalsafe.emulator import device
-from metalsafe.guard import selftest_results
-from metalsafe.rewrites.library import RULES
+from metalsafe.rewrites.rules.library import RULES
 
 from .generator import generate
 from .judge import FAULTS, Outcome, judge
@@ -31,11 +32,10 @@ def _serve(
     device.install(macos=macos)
     jax.config.update("jax_disable_most_optimizations", True)  # compiling takes the time, not running
     metalsafe.configure(placement="gpu", guard="off", fallback="warn", disable=disable)
-    if split:
-        failed = random.Random(numbers[0]).sample(sorted(RULES), len(RULES) // 2)
-        selftest_results.assumed = selftest_results.Findings(frozenset(failed))
+    failed = random.Random(numbers[0]).sample(sorted(RULES), len(RULES) // 2) if split else ()
     for number in numbers:
-        _try(generate(seed, number), pipe.send, attempts)
+        with routing.assuming(findings.Findings(frozenset(failed))):
+            _try(generate(seed, number), pipe.send, attempts)
         pipe.send(None)
         device.compilations.clear()
 

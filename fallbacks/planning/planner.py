@@ -1,0 +1,150 @@
+"""Turns the placement of a block into a plan of steps."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from metalsafe.backend import costs
+from metalsafe.backend.lowering import GpuCode
+from metalsafe.backend.target import Target
+from metalsafe.backend.transfers import Mover
+from metalsafe.fallbacks.planning import speculation
+from metalsafe.fallbacks.planning.grouping import Group, Where
+from metalsafe.fallbacks.planning.placement import Placer
+from metalsafe.fallbacks.planning.stages import notes_on, rules_of, stage_of
+from metalsafe.fallbacks.running.loops import DrivenCond, DrivenScan, DrivenWhile
+from metalsafe.fallbacks.running.steps import Callback, Conversion, CpuSegment, GpuSegment, Plan, Speculation, Step
+from metalsafe.guard import watch
+from metalsafe.ir.effects import Calls, block_calls, calls
+from metalsafe.ir.nodes import CALLBACKS, Block, Op, Value, closed
+from metalsafe.ir.source_lines import current_place
+from metalsafe.reasons import Reason, Why
+from metalsafe.reports.report import Note, Stage
+from metalsafe.rewrites.repair import Repair
+
+
+class Planner:
+    """`announce` is told of each plan that is made later than the first, as the program compiles or runs."""
+
+    def __init__(self, target: Target, name: str, announce: Callable[[Step], None], *, has_effects: bool) -> None:
+        self.target, self.mover = target, Mover(target)
+        self._name, self._announce, self._has_effects = name, announce, has_effects
+
+    def plan(self, block: Block, repaired: Repair, avoid: Mapping[Op, Reason]) -> Plan:
+        return self.placed(block, Placer(self.target, repaired, avoid))
+
+    def rerouted(self, code: GpuCode, avoid: Mapping[Op, Reason]) -> Plan:
+        plan = self.plan(code.block, code.repair, avoid)
+        self._announce(plan)
+        return plan
+
+    def placed(self, block: Block, placer: Placer, outer: Sequence[Value] = (), **options: bool) -> Plan:
+        """A plan that takes the block's inputs and then `outer`."""
+        layout = placer.layout(block, **options)
+        moved = placer.bytes_in(block, layout.groups)
+        order = {op: index for index, op in enumerate(block.ops)}
+        remade, needed = set(layout.remade), set(block.outputs)
+        steps: list[tuple[Step, Sequence[Value], Sequence[Value]]] = []
+        for group in reversed(layout.groups):
+            if group.where == Where.HOST:
+                (op,) = group.ops
+                reads, writes = [*op.inputs, *speculation.outer_values(op)], op.outputs
+                step = self._on_host(op, placer)
+            else:
+                ops = sorted(_with_sources(group.ops, remade), key=order.__getitem__)
+                segment = closed(ops, [x for op in group.ops for x in op.outputs if x in needed])
+                reads, writes = segment.inputs, segment.outputs
+                step = self._segment(segment, group, placer)
+            for stage in [step.stage] if step.stage else step.stages()[:1]:
+                stage.bytes_in += moved[group]
+                stage.bytes_out += moved[None] if not steps else 0
+            needed.update(reads)
+            steps.append((step, reads, writes))
+        return Plan([*block.inputs, *outer], steps[::-1], block.outputs, self.mover)
+
+    def _segment(self, block: Block, group: Group, placer: Placer) -> Step:
+        seconds = placer.group_seconds(group)
+        if group.where == Where.CPU:
+            return self.on_cpu(block, placer.reasons(group), seconds)
+        if not block_calls(block):
+            return self._on_gpu(block, seconds, placer.chosen_for_gpu(group))
+
+        def careful() -> Step:
+            plan = self.placed(block, placer, careful=True)
+            self._announce(plan)
+            return plan
+
+        reasons = {op: Reason(Why.FLAGGED_CALLBACK) for op in block.walk() if op.name in CALLBACKS}
+        quiet = self._on_gpu(speculation.quiet(block), seconds, placer.chosen_for_gpu(group) | reasons)
+        return Speculation(quiet, careful, self.mover, eager=self._has_effects)
+
+    def on_cpu(self, block: Block, reasons: Mapping[Op, Reason], seconds: float, wish: str = "") -> Step:
+        """`wish` is the setting by which the user asked for this."""
+        step = CpuSegment(block, self.mover, self._name)
+        notes = (
+            [Note("everything", current_place(), Reason.of(Why.SETTING, setting=wish), asked=True)]
+            if wish
+            else notes_on(reasons)
+        )
+        step.stage = stage_of("segment", "CPU", block.ops, seconds, notes)
+        return step
+
+    def _on_gpu(self, block: Block, seconds: float, reasons: Mapping[Op, Reason]) -> Step:
+        code = GpuCode(block, self.target, self._name)
+        # A segment knows less of its operands than the whole program did, so it may need the CPU after all.
+        if avoid := code.repair.blocked or watch.known_faults(code):
+            return self.plan(block, code.repair, avoid)
+        step = GpuSegment(code, self.mover, functools.partial(self.rerouted, code))
+        step.stage = gpu_stage(code, seconds, reasons)
+        return step
+
+    def _on_host(self, op: Op, placer: Placer) -> Step:
+        step: Step
+        if op.blocks:
+            step, reason = self._driven(op, placer)
+        elif op.name in CALLBACKS:
+            step, reason = Callback(op, self.mover), Reason(Why.CALLBACK)
+        else:
+            step, reason = Conversion(op.output.dtype, self.mover), Reason(Why.HOST_CONVERSION)
+        kind = "callback" if op.name in CALLBACKS else {"cond": "branch", "scan": "loop", "while": "loop"}.get(op.name)
+        step.stage = stage_of(kind or "conversion", "host", [], placer.choice(op).host, notes_on({op: reason}))
+        # The segment that runs ahead of the host already counts every trip.
+        step.stage.trips = costs.trips(op) if op.blocks and not _runs_ahead(op, placer) else 1
+        return step
+
+    def _driven(self, op: Op, placer: Placer) -> tuple[Step, Reason]:
+        outer = speculation.outer_values(op)
+        reason = Reason(Why.CALLS_BACK) if calls(op) else Reason(Why.HOLDS_CPU_WORK)
+        if op.name == "cond":
+            return DrivenCond([self.placed(block, placer, outer) for block in op.blocks], self.mover), reason
+        if op.name == "scan":
+            return DrivenScan(op, self.placed(op.blocks[0], placer, outer), self.mover), reason
+        ahead = condition = None
+        if _runs_ahead(op, placer):
+            ahead = self._on_gpu(speculation.until_callback(op), placer.choice(op).host, {})
+            reason = Reason(Why.RUNS_AHEAD)
+        if not ahead or block_calls(op.blocks[0]):  # otherwise only the body can have stopped it
+            condition = self.placed(op.blocks[0], placer, outer, is_condition=True)
+        body = self.placed(op.blocks[1], placer, outer, careful=bool(ahead))
+        return DrivenWhile(op, condition, body, ahead, self.mover), reason
+
+
+def _runs_ahead(op: Op, placer: Placer) -> bool:
+    choice = placer.choice(op)
+    return op.name == "while" and calls(op) == Calls.SOMETIMES and choice.gpu is not None and choice.gpu <= choice.host
+
+
+def gpu_stage(code: GpuCode, seconds: float, reasons: Mapping[Op, Reason]) -> Stage:
+    stage = stage_of("segment", "GPU", code.block.ops, seconds, notes_on(reasons))
+    stage.rules = rules_of(code.repair.firings)
+    return stage
+
+
+def _with_sources(ops: Sequence[Op], remade: set[Op]) -> list[Op]:
+    found = dict.fromkeys(ops)
+    pending = list(ops) if remade else []
+    while pending:
+        for value in pending.pop().reads():
+            if value.maker in remade and value.maker not in found:
+                found[value.maker] = None
+                pending.append(value.maker)
+    return list(found)

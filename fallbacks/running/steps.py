@@ -1,0 +1,221 @@
+"""The steps of a plan. Each takes and gives `Datum`s, and keeps nothing from a call, so threads can share it."""
+
+import abc
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from metalsafe.backend.lowering import GpuCode, lower_for_cpu
+from metalsafe.backend.transfers import Datum, Mover
+from metalsafe.compat.lowering import runner
+from metalsafe.fallbacks.running import callbacks
+from metalsafe.fallbacks.running.guarded import Guard
+from metalsafe.fallbacks.running.replaceable import Replaceable
+from metalsafe.ir.effects import calls, has_effects
+from metalsafe.ir.nodes import Block, Op, Value
+from metalsafe.reasons import Reason
+from metalsafe.reports.counters import COUNTERS
+from metalsafe.reports.report import Stage
+
+Data = Sequence[Datum]
+
+
+class Step(abc.ABC):
+    stage: Stage | None = None  # how `explain` shows it
+
+    @abc.abstractmethod
+    def run(self, inputs: Data) -> Data: ...
+
+    def parts(self) -> Sequence["Step"]:
+        return ()
+
+    def compile(self) -> None:
+        for part in self.parts():
+            part.compile()
+
+    def lowerings(self) -> Iterator[tuple[str, Any]]:
+        """The device and JAX's lowering of each compiled program."""
+        for part in self.parts():
+            yield from part.lowerings()
+
+    def stages(self) -> list[Stage]:
+        inner = [stage for part in self.parts() for stage in part.stages()]
+        return [self.stage.holding(inner)] if self.stage else inner
+
+
+class Plan(Step):
+    """Runs steps in order, and drops each value after its last use."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        steps: Sequence[tuple[Step, Sequence[Value], Sequence[Value]]],
+        outputs: Sequence[Value],
+        mover: Mover,
+    ) -> None:
+        slots = {value: index for index, value in enumerate(inputs)}
+        self._rest: list[Datum | None] = []  # the slots after the inputs, with the constants in theirs
+
+        def slot(value: Value) -> int:
+            if value not in slots:
+                slots[value] = len(inputs) + len(self._rest)
+                self._rest.append(None if value.constant is None else mover.borrow(value.constant, value.dtype))
+            return slots[value]
+
+        wired = [(step, list(map(slot, reads)), list(map(slot, writes))) for step, reads, writes in steps]
+        self._outputs = list(map(slot, outputs))
+        last = {index: number for number, (_, reads, writes) in enumerate(wired) for index in (*reads, *writes)}
+        freed: list[list[int]] = [[] for _ in wired]
+        for index in last.keys() - set(self._outputs):
+            freed[last[index]].append(index)
+        self._steps = [(*step, done) for step, done in zip(wired, freed)]
+
+    def parts(self) -> Sequence[Step]:
+        return [step for step, *_ in self._steps]
+
+    def run(self, inputs: Data) -> Data:
+        slots: list[Any] = [*inputs, *self._rest]
+        for step, reads, writes, freed in self._steps:
+            for index, result in zip(writes, step.run([slots[index] for index in reads])):
+                slots[index] = result
+            result = None  # type: ignore[assignment]
+            for index in freed:
+                slots[index] = None
+        return [slots[index] for index in self._outputs]
+
+
+class GpuSegment(Step):
+    """One guarded GPU program. If the guard finds it at fault, `reroute` gives the plan that takes its place."""
+
+    def __init__(self, code: GpuCode, mover: Mover, reroute: Callable[[dict[Op, Reason]], Step]) -> None:
+        def replacement(avoid: dict[Op, Reason]) -> Step:
+            plan = reroute(avoid)
+            plan.compile()
+            return plan
+
+        self._held: Replaceable[Step] = Replaceable(_GpuProgram(code, mover))
+        self._guard: Guard | None = Guard(code, replacement, lambda inputs: list(map(mover.to_host, inputs)))
+        self._lock = threading.Lock()
+
+    def parts(self) -> Sequence[Step]:
+        return [self._held.program]
+
+    def compile(self) -> None:
+        with self._lock:
+            if self._guard:
+                program = self._held.program
+
+                def compile_here() -> Step:
+                    program.compile()
+                    return program
+
+                self._held, self._guard = self._guard.compile(compile_here), None
+
+    def run(self, inputs: Data) -> Data:
+        return self._held.call(_run_step, inputs)
+
+
+def _run_step(step: Step, inputs: Data) -> Data:
+    return step.run(inputs)
+
+
+class _GpuProgram(Step):
+    def __init__(self, code: GpuCode, mover: Mover) -> None:
+        self._code: GpuCode | None = code
+        self._mover, self._used = mover, code.used
+        self._results = [(value.dtype, mover.part_count(value.dtype)) for value in code.block.outputs]
+        self._lowering: Any = None
+        self._call: Any = None
+
+    def lowerings(self) -> Iterator[tuple[str, Any]]:
+        if code := self._code:
+            self._lowering, self._code = code.lower(), None
+        yield "GPU", self._lowering
+
+    def compile(self) -> None:
+        ((_, lowering),) = self.lowerings()
+        self._call = runner(lowering, lowering.compile())
+
+    def run(self, inputs: Data) -> Data:
+        parts = [part for datum in inputs for part in self._mover.to_gpu(datum)]
+        COUNTERS.add("gpu_runs")
+        results = iter(self._call(*[part for part, used in zip(parts, self._used) if used]))
+        return [Datum(dtype, gpu=[next(results) for _ in range(count)]) for dtype, count in self._results]
+
+
+class CpuSegment(Step):
+    def __init__(self, block: Block, mover: Mover, name: str) -> None:
+        self._block, self._mover, self._name = block, mover, name
+        self._dtypes = [value.dtype for value in block.outputs]
+        self._waits = any(calls(op) or has_effects(op) for op in block.ops)
+        self._lowering: Any = None
+        self._call: Any = None
+
+    def lowerings(self) -> Iterator[tuple[str, Any]]:
+        self._lowering = self._lowering or lower_for_cpu(self._block, self._mover.cpu, self._name)
+        yield "CPU", self._lowering
+
+    def compile(self) -> None:
+        ((_, lowering),) = self.lowerings()
+        self._call = self._call or runner(lowering, lowering.compile())
+
+    def run(self, inputs: Data) -> Data:
+        COUNTERS.add("cpu_runs")
+        results = self._call(*map(self._mover.to_cpu, inputs))
+        if self._waits:  # so that its callbacks, and their errors, come before the next step's
+            jax.block_until_ready(results)
+        return [Datum(dtype, cpu=result) for dtype, result in zip(self._dtypes, results)]
+
+
+class Callback(Step):
+    def __init__(self, op: Op, mover: Mover) -> None:
+        self._op, self._mover = op, mover
+
+    def run(self, inputs: Data) -> Data:
+        COUNTERS.add("callbacks")
+        results = callbacks.call(self._op, [self._mover.to_cpu(datum) for datum in inputs], self._mover.cpu)
+        return [Datum(result.dtype, result) for result in results]
+
+
+class Conversion(Step):
+    def __init__(self, dtype: Any, mover: Mover) -> None:
+        self._dtype, self._mover = dtype, mover
+
+    def run(self, inputs: Data) -> Data:
+        with np.errstate(over="ignore"):
+            return [Datum(self._dtype, self._mover.to_host(inputs[0]).astype(self._dtype))]
+
+
+class Speculation(Step):
+    """Runs a segment as if no callback fired. If one would have, it runs a careful plan from the same inputs."""
+
+    def __init__(self, quiet: Step, make_careful: Callable[[], Step], mover: Mover, *, eager: bool) -> None:
+        self._quiet, self._make_careful, self._mover, self._eager = quiet, make_careful, mover, eager
+        self._careful: Step | None = None
+        self._lock = threading.Lock()
+
+    def parts(self) -> Sequence[Step]:
+        return [self._quiet]
+
+    def compile(self) -> None:
+        super().compile()
+        if self._eager:  # where there are side effects, no compile error may come after one
+            self._careful_plan()
+
+    def _careful_plan(self) -> Step:
+        with self._lock:
+            if self._careful is None:
+                plan = self._make_careful()
+                plan.compile()
+                self._careful = plan
+            return self._careful
+
+    def run(self, inputs: Data) -> Data:
+        *results, fired = self._quiet.run(inputs)
+        if not self._mover.to_host(fired):
+            return results
+        del results
+        return self._careful_plan().run(inputs)

@@ -1,0 +1,1 @@
+"""The machine that a program is compiled for: its devices, speeds and transfers."""

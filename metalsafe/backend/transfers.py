@@ -1,0 +1,119 @@
+"""Holds an array while a plan runs, and moves it to each device at most once."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from metalsafe.backend.target import Target
+from metalsafe.compat.arrays import put, whole_on
+from metalsafe.reports.counters import COUNTERS
+from metalsafe.rewrites.repair import carriers_of, part_dtypes
+
+
+class Datum:
+    __slots__ = ("borrowed", "cpu", "dtype", "gpu", "host")
+
+    def __init__(
+        self, dtype: Any, host: Any = None, cpu: Any = None, gpu: Sequence[Any] | None = None, borrowed: bool = False
+    ) -> None:
+        self.dtype = dtype
+        self.host, self.cpu, self.gpu = host, cpu, gpu  # a NumPy array, a JAX array, and the parts as JAX arrays
+        self.borrowed = borrowed  # someone else has these buffers too, so a result must be a copy
+
+    def block_until_ready(self) -> "Datum":
+        """`jax.block_until_ready` calls this."""
+        jax.block_until_ready((self.cpu, self.gpu))
+        return self
+
+
+class Mover:
+    """With no target there is no GPU, and `device` takes the CPU's part."""
+
+    def __init__(self, target: Target | None, device: Any = None) -> None:
+        self.gpu, self._target, self._device = target and target.gpu, target, device
+        self._carriers = [carrier for _, carrier in carriers_of(target.profile)] if target else []
+        self._hides_uint64 = bool(target and target.profile.plugin.hides_uint64)
+        self._is_plain: dict[Any, bool] = {}
+
+    @functools.cached_property
+    def cpu(self) -> Any:
+        return self._target.cpu if self._target else self._device
+
+    def is_plain(self, dtype: Any) -> bool:
+        """Whether a GPU program takes this type as it is."""
+        if (plain := self._is_plain.get(dtype)) is None:
+            hidden = self._hides_uint64 and dtype == np.uint64
+            plain = self._is_plain[dtype] = not hidden and part_dtypes(dtype, self._carriers) == [dtype]
+        return plain
+
+    def part_count(self, dtype: Any) -> int:
+        return len(part_dtypes(dtype, self._carriers))
+
+    def borrow(self, array: Any, dtype: Any) -> Datum:
+        """An argument or a constant, where it is."""
+        if (devices := whole_on(array)) and array.dtype == dtype:
+            if self.gpu in devices and self.is_plain(dtype):
+                return Datum(dtype, gpu=(array,), borrowed=True)
+            if self.cpu in devices:
+                return Datum(dtype, cpu=array, borrowed=True)
+        return Datum(dtype, host=np.asarray(array, dtype), borrowed=True)
+
+    def to_host(self, datum: Datum) -> Any:
+        if datum.host is None:
+            if datum.cpu is not None:
+                datum.host = np.asarray(datum.cpu)
+            else:
+                assert datum.gpu is not None
+                parts = [np.asarray(part) for part in datum.gpu]
+                datum.host = parts[0] if self.is_plain(datum.dtype) else self.join(parts, datum.dtype)
+                COUNTERS.crossed(datum.host.nbytes)
+        return datum.host
+
+    def to_cpu(self, datum: Datum) -> Any:
+        if datum.cpu is None:
+            datum.cpu = put(self.to_host(datum), self.cpu)
+        return datum.cpu
+
+    def to_gpu(self, datum: Datum) -> Sequence[Any]:
+        if datum.gpu is None:
+            host = self.to_host(datum)
+            datum.gpu = [put(part, self.gpu) for part in self.split(host)]
+            COUNTERS.crossed(host.nbytes)
+        return datum.gpu
+
+    def split(self, host: Any) -> list[Any]:
+        """The NumPy arrays that a GPU program takes for this one."""
+        parts = [host]
+        if self.is_plain(host.dtype):
+            return parts
+        for carrier in self._carriers:
+            parts = [
+                np.asarray(x)
+                for whole in parts
+                for x in (carrier.split(whole) if carrier.parts(whole.dtype) else [whole])
+            ]
+        return [part.view(np.int64) if self._hides_uint64 and part.dtype == np.uint64 else part for part in parts]
+
+    def join(self, parts: Sequence[Any], dtype: Any) -> Any:
+        remaining = iter(parts)
+
+        def whole(dtype: Any, level: int) -> Any:
+            if level == len(self._carriers):
+                return next(remaining).view(dtype)
+            if not (dtypes := self._carriers[level].parts(dtype)):
+                return whole(dtype, level + 1)
+            return np.asarray(self._carriers[level].join([whole(np.dtype(x), level + 1) for x in dtypes], dtype))
+
+        return whole(dtype, 0)
+
+    def hand_over(self, datum: Datum, device: Any) -> Any:
+        """An uncommitted array on the device, which shares its buffer with no other."""
+        if datum.borrowed:
+            return put(self.to_host(datum).copy(), device)
+        datum.borrowed = True
+        if device is self.cpu:
+            return self.to_cpu(datum)
+        return self.to_gpu(datum)[0] if self.is_plain(datum.dtype) else put(self.to_host(datum), device)

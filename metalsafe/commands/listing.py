@@ -1,0 +1,84 @@
+"""The built-in rules as text for a terminal, and as the page docs/rules.md."""
+
+import itertools
+import re
+import textwrap
+from collections.abc import Iterator
+
+from metalsafe.rewrites.registry import DEFECTS, Defect, Rule
+from metalsafe.rewrites.rules.library import RULES
+
+_EVIDENCE = {"mac": "reported to work on a Mac", "compiler": "passes the compiler and the model", "none": "untested"}
+_M3 = "https://github.com/nenasedk/jax-metal"
+_PREAMBLE = f"""\
+# Rules
+
+`metalsafe rules --markdown` writes this page. Each rule replaces an operation that has one of jax-metal's defects by
+an equal one that does not. `METALSAFE_DISABLE` takes the names of rules and of groups, and
+[your own rules](usage.md#your-own-rules) use the same decorator.
+
+| Column | Meaning |
+| --- | --- |
+| Source | Where the defect was seen. `jax#N` is a report in JAX's tracker. M3 is the notes of [jax-metal-shim]({_M3}), from one M3 under macOS 26. `compiler` is the plugin's own compiler, in the [emulator](emulator.md). |
+| Evidence | `mac`: the source reports that a formulation of this kind worked on a Mac. `compiler`: the plugin's compiler accepts it, and the model of the GPU gives the CPU's result. metalsafe's own code for a rule has only ever run on the emulator. |
+
+A rule marked *optional* is a choice: the [cost model](placement.md) may prefer the CPU."""  # noqa: E501
+
+
+def _families() -> Iterator[tuple[str, list[Rule]]]:
+    def family(rule: Rule) -> str:
+        return rule.function.__module__.split(".")[3].replace("_", " ")
+
+    built_in = sorted((rule for rule in RULES.values() if not rule.defect.everywhere), key=family)
+    return ((name, list(rules)) for name, rules in itertools.groupby(built_in, family))
+
+
+def _tags(rule: Rule) -> list[str]:
+    return [*([f"group {rule.group}"] if rule.group else []), *(["optional"] if rule.optional else [])]
+
+
+def _incurable() -> list[Defect]:
+    return sorted((defect for defect in DEFECTS.values() if not defect.rules), key=lambda defect: defect.name)
+
+
+def as_text() -> str:
+    def wrapped(text: str) -> str:
+        return textwrap.fill(text, 100, initial_indent="    ", subsequent_indent="    ")
+
+    lines = []
+    for family, rules in _families():
+        lines.append(f"{family.upper()}\n")
+        for rule in rules:
+            lines.append(f"  {rule.name}" + "".join(f" [{tag}]" for tag in _tags(rule)))
+            lines.append(wrapped(rule.summary))
+            lines.append(wrapped(f"Symptom: jax-metal {rule.defect.symptom}."))
+            lines.append(wrapped(f"Source: {rule.defect.source}. Evidence: {_EVIDENCE[rule.evidence]}.") + "\n")
+    lines.append("LEFT TO THE CPU\n")
+    for defect in _incurable():
+        lines.append(f"  {', '.join(defect.operations)}")
+        lines.append(wrapped(f"jax-metal {defect.symptom}. Source: {defect.source}.") + "\n")
+    return "\n".join(lines).rstrip()
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def _linked(source: str) -> str:
+    return re.sub(r"jax#(\d+)", r"[jax#\1](https://github.com/jax-ml/jax/issues/\1)", source)
+
+
+def as_markdown() -> str:
+    lines = [_PREAMBLE]
+    for family, rules in _families():
+        lines += [
+            f"\n## {family.capitalize()}\n",
+            _row("Rule", "What it does", "Without it, jax-metal", "Source", "Evidence"),
+        ]
+        lines.append(_row(*["---"] * 5))
+        for rule in rules:
+            name = f"`{rule.name}`" + "".join(f", *{tag}*" for tag in _tags(rule))
+            lines.append(_row(name, rule.summary, rule.defect.symptom, _linked(rule.defect.source), rule.evidence))
+    lines += ["\n## Left to the CPU\n", _row("Operations", "jax-metal", "Source"), _row(*["---"] * 3)]
+    lines += [_row(", ".join(f"`{name}`" for name in x.operations), x.symptom, _linked(x.source)) for x in _incurable()]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Every private JAX name that metalsafe uses, and every difference between JAX releases."""

@@ -1,0 +1,1 @@
+"""The way from a JAX call to a repaired program or a plan."""

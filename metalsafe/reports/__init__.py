@@ -1,0 +1,1 @@
+"""What the user is told: reports, statistics and warnings."""

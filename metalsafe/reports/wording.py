@@ -1,0 +1,46 @@
+"""The sentence for each kind of reason."""
+
+from metalsafe.formatting import seconds_text
+from metalsafe.reasons import Reason, Why
+
+_SENTENCES = {
+    Why.NO_TYPE: "{plugin} has no {dtype}",
+    Why.NO_LOWERING: "JAX cannot lower it for {plugin}",
+    Why.UNTRUSTED: "{plugin} is not known to compute it right",
+    Why.DEFECT: "{plugin} {symptom}",
+    Why.CURE_FAILED: "its cure, {rule}, failed in `metalsafe selftest` on this machine",
+    Why.UNREADABLE: "{problem}",
+    Why.ENGINE_FAILED: "metalsafe failed to prepare it for the GPU, with {error}. That is a bug in metalsafe, so "
+    "please report it; METALSAFE_FALLBACK=error shows the traceback",
+    Why.SEVERAL_DEVICES: "it is spread over {count} devices, and there is one GPU",
+    Why.BYPASSED: "it reached the compiler of {plugin} by a road on which metalsafe cannot repair it",
+    Why.AT_FAULT: "{plugin} {symptom}, which no rule foresaw",
+    Why.DIED: "an earlier process crashed while the GPU {activity} this program, so all of it is moved. Run once with "
+    "METALSAFE_GUARD=probe to move only the operation at fault, or `metalsafe forget` to try the GPU again",
+    Why.REMEMBERED: "{finding}",
+    Why.CANNOT_PROBE: "it cannot be tried in a child process first: {problem}",
+    Why.FOLLOWS: "it moves with the rest of its program",
+    Why.PINNED: "it is inside metalsafe.on_cpu",
+    Why.SETTING: "{setting}",
+    Why.FASTER_ON_CPU: "this part is estimated to be faster on the CPU",
+    Why.FASTER_ON_GPU: "staying beats the crossing",
+    Why.CALLBACK: "the GPU cannot call Python",
+    Why.FLAGGED_CALLBACK: "it only sets a flag, unless it fires",
+    Why.CALLS_BACK: "it calls back",
+    Why.RUNS_AHEAD: "it stays on the GPU until a trip would call back, and the host does only that trip",
+    Why.HOLDS_CPU_WORK: "it holds work for the CPU",
+    Why.HOST_CONVERSION: "NumPy converts this float64 scalar",
+}
+_DETAILS = {
+    Why.AT_FAULT: "for a bug report: {script}",
+    Why.FASTER_ON_CPU: "about {cpu} there, {gpu} on the GPU",
+    Why.FASTER_ON_GPU: "about {gpu} here, {cpu} by way of the CPU",
+}
+
+
+def reason_text(reason: Reason) -> str:
+    sentence = _SENTENCES[reason.why].format_map(dict(reason.facts))
+    if not reason.details:
+        return sentence
+    details = {name: seconds_text(item) if isinstance(item, float) else item for name, item in reason.details}
+    return f"{sentence} ({_DETAILS[reason.why].format_map(details)})"

@@ -1,0 +1,127 @@
+"""What is installed on this machine, and whether it can work. Imports no JAX, which may be what is broken."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from metalsafe.system.plugins import JAX_METAL, PLUGINS
+
+assert JAX_METAL.jax and JAX_METAL.version
+OLDEST_JAX, NEWEST_JAX = JAX_METAL.jax
+OLDEST_PLUGIN = JAX_METAL.version
+UPDATE_MACOS = "softwareupdate --fetch-full-installer"
+
+_WORKING_SET = (f"jax=={NEWEST_JAX}", f"jaxlib=={NEWEST_JAX}", f"jax-metal=={OLDEST_PLUGIN}")
+_NEWEST_PYTHON = (3, 13)  # the last for which that jaxlib was built
+_SHARED_JAXLIB: dict[tuple[int, ...], tuple[int, ...]] = {(0, 4, 37): (0, 4, 36)}  # a jax that came without a jaxlib
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Why something cannot work, and the shell command that mends it."""
+
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}. To mend it, run: {self.fix}"
+
+
+@functools.cache
+def installed(name: str) -> str | None:
+    """The version of a distribution, or None if it is not installed."""
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The first three numbers of a version: (0, 5, 0) for "0.5" and for "0.5.0.dev20250117"."""
+    match = re.match(r"\d+(\.\d+)*", version)
+    numbers = map(int, match[0].split(".")) if match else ()
+    return (*numbers, 0, 0, 0)[:3]
+
+
+def macos_version() -> tuple[int, int] | None:
+    """The major and minor version of macOS, or None if unknown."""
+    major, minor, _ = release(platform.mac_ver()[0])
+    # A Python built with an old SDK is told 10.16 on every macOS from 11 on.
+    return None if not major or (major, minor) == (10, 16) else (major, minor)
+
+
+def cache_folder() -> Path:
+    """The platform's cache folder for metalsafe. It may not exist yet."""
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches" / "metalsafe"
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "metalsafe"
+
+
+def pip_command(verb: str, *arguments: str) -> str:
+    """A pip command line for this very Python, to which the `pip` on the path may not belong."""
+    if importlib.util.find_spec("pip") is None and shutil.which("uv"):
+        return shlex.join(["uv", "pip", verb, "--python", sys.executable, *arguments])
+    return shlex.join([sys.executable, "-m", "pip", verb, *arguments])
+
+
+def jax_metal_command() -> str:
+    """The command that installs jax-metal with a JAX that it can run."""
+    return new_python_command() if sys.version_info[:2] > _NEWEST_PYTHON else pip_command("install", *_WORKING_SET)
+
+
+def new_python_command() -> str:
+    """The command that makes a virtual environment, .venv-metal, with an arm64 Python and a working jax-metal."""
+    venv = [sys.executable, "-m", "uv", "venv", "--seed", "--python", "cpython-3.12-macos-aarch64-none", ".venv-metal"]
+    install = [".venv-metal/bin/python", "-m", "pip", "install", *_WORKING_SET]
+    return " && ".join([pip_command("install", "uv"), shlex.join(venv), shlex.join(install)])
+
+
+def jax_metal_problem() -> Problem | None:
+    """Why the installed jax-metal cannot work. None if it can, or if it is not installed."""
+    plugin = installed(JAX_METAL.distribution)
+    if plugin is None:
+        return None
+    return architecture_problem() or macos_problem(JAX_METAL.distribution) or _version_problem(plugin)
+
+
+def architecture_problem() -> Problem | None:
+    """Whether this is an x86 Python on a Mac."""
+    if platform.system() != "Darwin" or platform.machine() != "x86_64":
+        return None
+    # Rosetta hides the processor, but not the name of the kernel's build.
+    if "X86_64" in platform.version():
+        return Problem("this Mac has an Intel processor, and the GPU needs Apple silicon", "export JAX_PLATFORMS=cpu")
+    return Problem("this is an x86 Python under Rosetta, and the GPU needs an arm64 one", new_python_command())
+
+
+def macos_problem(plugin: str) -> Problem | None:
+    """Whether macOS is known to be too old for the plugin."""
+    macos, oldest = macos_version(), PLUGINS[plugin].macos
+    if macos is None or macos >= oldest:
+        return None
+    return Problem("{} needs macOS {}.{} or later, and this is {}.{}".format(plugin, *oldest, *macos), UPDATE_MACOS)
+
+
+def _version_problem(plugin: str) -> Problem | None:
+    jax, jaxlib = installed("jax"), installed("jaxlib")
+    if release(plugin) < release(OLDEST_PLUGIN):
+        return Problem(f"jax-metal {plugin} is too old: metalsafe needs {OLDEST_PLUGIN}", jax_metal_command())
+    if jax is None or jaxlib is None:
+        return Problem(f"{'jaxlib' if jax else 'jax'} is not installed", jax_metal_command())
+    for name, version in [("jax", jax), ("jaxlib", jaxlib)]:
+        if not release(OLDEST_JAX) <= release(version) <= release(NEWEST_JAX):
+            cause = f"jax-metal {plugin} works with {name} {OLDEST_JAX} to {NEWEST_JAX}, and {version} is installed"
+            return Problem(cause, jax_metal_command())
+    # Apple asks for equal versions, though pip allows some others.
+    if release(jaxlib) not in (release(jax), _SHARED_JAXLIB.get(release(jax))):
+        return Problem(f"jax {jax} and jaxlib {jaxlib} do not match", jax_metal_command())
+    return None

@@ -1,0 +1,1 @@
+"""Array functions that rules are built from. They register nothing."""

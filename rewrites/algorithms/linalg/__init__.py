@@ -1,0 +1,1 @@
+"""Linear algebra from products and elementwise operations."""

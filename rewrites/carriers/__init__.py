@@ -1,0 +1,1 @@
+"""Element types that a GPU lacks, carried in types that it has."""

@@ -1,0 +1,1 @@
+"""The defects and their rules, one family in each file."""

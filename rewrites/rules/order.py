@@ -1,0 +1,156 @@
+"""Sorting, the largest elements, and comparisons in total order."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from metalsafe.ir.nodes import Op, Value, is_float, is_integer
+from metalsafe.rewrites.algorithms.axes import EXACT_IN_FLOAT32, plain_defect, strided
+from metalsafe.rewrites.registry import Example, Match, rule
+from metalsafe.rewrites.samples import array, floats, ints
+
+_COMPARISONS = {"eq_to": lax.eq, "lt_to": lax.lt, "le_to": lax.le}
+
+
+def _total_order(x: Any) -> Any:
+    """Integers that compare as -NaN < -inf < -0 < 0 < inf < NaN."""
+    if not is_float(x.dtype):
+        return x
+    signed = np.dtype(f"i{x.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(x, signed)
+    return lax.select(bits < 0, bits ^ signed.type(np.iinfo(signed).max), bits)
+
+
+def _canonical(x: Any, *, no_nan: bool = False) -> Any:
+    """The array with one zero and one NaN."""
+    x = lax.select(x == 0, jnp.zeros_like(x), x)
+    return x if no_nan else lax.select(x != x, jnp.full_like(x, np.nan), x)
+
+
+def _is_large(value: Value) -> bool:
+    return is_integer(value.dtype) and not value.within(-EXACT_IN_FLOAT32, EXACT_IN_FLOAT32)
+
+
+@plain_defect(*_COMPARISONS, symptom="runs a comparison in total order as a plain one", source="M3")
+def total_order_ignored(op: Op) -> bool:
+    return is_float(op.inputs[0].dtype)
+
+
+@rule(
+    total_order_ignored,
+    evidence="mac",
+    example=Example(lax.lt_to_p.bind, array([-0.0, 1]), array([0.0, np.nan])),
+    near_miss=Example(lax.lt_to_p.bind, ints(2), ints(2) + 1),
+)
+def compare_bits(x: Any, y: Any, *, operation: str) -> Any:
+    """A comparison of floats in total order, as in `searchsorted`, becomes one of integers made from their bits."""
+    return _COMPARISONS[operation](_total_order(x), _total_order(y))
+
+
+@plain_defect("sort", symptom="refuses a sort by several keys", source="M3")
+def sort_by_several_keys(op: Op) -> bool:
+    return op.params["num_keys"] > 1
+
+
+@rule(
+    sort_by_several_keys,
+    evidence="mac",
+    example=Example(lambda x, y: lax.sort((x, y), num_keys=2), ints(9, below=3), floats(9)),
+    near_miss=Example(lambda x, y: lax.sort((x, y)), ints(9, below=3), floats(9)),
+)
+def sort_once_per_key(*operands: Any, dimension: int, num_keys: int) -> list[Any]:
+    """A sort by several keys becomes one stable sort for each, from the last key to the first."""
+    arrays = list(operands)
+    for i in reversed(range(num_keys)):
+        key, *arrays = lax.sort((arrays[i], *arrays[:i], *arrays[i + 1 :]), dimension, is_stable=True)
+        arrays.insert(i, key)
+    return arrays
+
+
+@plain_defect("sort", symptom="sorts -0 before 0, and a negative NaN first", source="M3")
+def sort_drops_comparator(op: Op) -> Match | None:
+    return Match(no_nan=op.inputs[0].no_nan) if is_float(op.inputs[0].dtype) else None
+
+
+@rule(
+    sort_drops_comparator,
+    evidence="mac",
+    example=Example(jnp.argsort, array([0.0, -np.nan, -0.0, -2])),
+    near_miss=Example(jnp.argsort, ints(4)),
+)
+def sort_by_canonical_key(*operands: Any, dimension: int, no_nan: bool) -> Any:
+    """Floats are sorted by a copy in which all zeros are 0 and all NaNs are the positive one."""
+    return lax.sort((_canonical(operands[0], no_nan=no_nan), *operands), dimension, is_stable=True)[1:]
+
+
+@plain_defect("sort", symptom="rounds sorted integers to float32", source="M3")
+def sort_rounds_integers(op: Op) -> Match | None:
+    large = tuple(map(_is_large, op.inputs))
+    return Match(large=large) if any(large) else None
+
+
+@rule(
+    sort_rounds_integers,
+    evidence="compiler",
+    example=Example(jnp.sort, array([50000003, 50000001, -7], np.int32)),
+    near_miss=Example(jnp.sort, ints(4, dtype=np.int16)),
+)
+def sort_integers_as_bits(*operands: Any, dimension: int, large: tuple[bool, ...]) -> list[Any]:
+    """Integers that may exceed 2^24 pass through a sort as the float32 with the same bits, or as two of them."""
+    words = [_as_floats(x) if hide else [x] for x, hide in zip(operands, large)]
+    key = operands[:1] if large[0] else ()
+    moved = iter(lax.sort((*key, *(x for parts in words for x in parts)), dimension, is_stable=True)[len(key) :])
+    return [_from_floats([next(moved) for _ in parts], x.dtype) for x, parts in zip(operands, words)]
+
+
+def _as_floats(x: Any) -> list[Any]:
+    bits = lax.bitcast_convert_type(x, np.float32)
+    return [bits[..., 0], bits[..., 1]] if x.dtype.itemsize == 8 else [bits]
+
+
+def _from_floats(parts: list[Any], dtype: Any) -> Any:
+    bits = jnp.stack(parts, -1) if len(parts) > 1 else parts[0]
+    return bits if bits.dtype == dtype else lax.bitcast_convert_type(bits, dtype)
+
+
+def _first_by(key: Any, x: Any, axis: int, count: int) -> list[Any]:
+    """The elements with the least keys, and their positions."""
+    axis %= x.ndim
+    _, *results = lax.sort((key, x, lax.broadcasted_iota(np.int32, x.shape, axis)), axis, is_stable=True)
+    return [strided(result, axis, 0, count) for result in results]
+
+
+@plain_defect("top_k", symptom="never picks NaN or -inf in `top_k`, and rounds its integers", source="jax#21397")
+def top_k_unreliable(op: Op) -> bool:
+    # A JAX that gives it an axis also writes it as a composite, which the plugin refuses for any type.
+    return "axis" in op.params or not is_integer(op.output.dtype) or _is_large(op.inputs[0])
+
+
+@rule(
+    top_k_unreliable,
+    evidence="mac",
+    example=Example(lambda x: lax.top_k(x, 3), array([np.nan, -np.inf, np.inf, 0])),
+    near_miss=Example(jnp.sort, floats(5)),
+)
+def top_k_by_sort(x: Any, *, k: int, axis: int = -1) -> list[Any]:
+    """`top_k` becomes a stable sort by the inverted bits of its operand, and a slice."""
+    return _first_by(~_total_order(x), x, axis, k)
+
+
+@plain_defect("approx_top_k", symptom="refuses `approx_max_k` and `approx_min_k`", source="compiler")
+def approximate_top_k(op: Op) -> bool:
+    return True
+
+
+@rule(
+    approximate_top_k,
+    evidence="compiler",
+    example=Example(lambda x: lax.approx_max_k(x, 2), floats(8)),
+    near_miss=Example(lambda x: lax.top_k(x, 2), floats(8)),
+)
+def exact_top_k(x: Any, *, reduction_dimension: int, is_max_k: bool, out: Any) -> list[Any]:
+    """`approx_max_k` and `approx_min_k` become a sort and a slice, which are exact, as they are on the CPU."""
+    key = ~_total_order(_canonical(x)) if is_max_k else x
+    return _first_by(key, x, reduction_dimension, out.shape[reduction_dimension])

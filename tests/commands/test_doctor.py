@@ -1,0 +1,173 @@
+"""`metalsafe doctor`, on pretended Macs whose JAX is a small file that fails in the wanted way."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import site
+import subprocess
+import sys
+
+import pytest
+
+from metalsafe.commands import doctor
+from metalsafe.system import installation
+
+WORKING = {"jax-metal": "0.1.1", "jax": "0.5.0", "jaxlib": "0.5.0"}
+NEW = {"jax": "0.11.0", "jaxlib": "0.11.0"}
+REQUIRES = {
+    "jax-mps": ["jax<0.12,>=0.11.0", "jaxlib<0.12,>=0.11.0", "jax>=99; extra == 'never'"],
+    "applejax": ["jax (<0.10,>=0.9.0)"],
+}
+PINS = "jax==0.5.0 jaxlib==0.5.0 jax-metal==0.1.1"
+
+
+@pytest.fixture
+def mac(monkeypatch, tmp_path):
+    """Gives the problems found on a Mac with these distributions and this text for `jax.py`."""
+    for name in [name for name in os.environ if name.startswith(("METALSAFE", "JAX_PLATFORMS"))]:
+        monkeypatch.delenv(name)
+    (tmp_path / "metalsafe.pth").touch()
+    monkeypatch.setattr(site, "getsitepackages", lambda: [str(tmp_path)])
+    monkeypatch.setattr(site, "ENABLE_USER_SITE", False)
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(importlib.metadata, "requires", REQUIRES.get)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    def problems(versions=WORKING, macos="15.5", jax=None):
+        with monkeypatch.context() as patch:
+            if jax is None:
+                patch.setattr(doctor, "_try_jax", lambda: ({"platform": "METAL", "right": True}, "", ""))
+            else:
+                (tmp_path / "jax.py").write_text(jax)
+            patch.setattr(installation, "installed", versions.get)
+            patch.setattr(doctor, "installed", versions.get)
+            patch.setattr(platform, "mac_ver", lambda: (macos, ("", "", ""), "arm64"))
+            return [finding for finding in doctor.examine() if finding.status == "problem"]
+
+    return problems
+
+
+@pytest.mark.parametrize("versions", [WORKING, NEW | {"jax-mps": "0.11.1"}, NEW | {"jax-graft": "0.0.5"}])
+def test_a_healthy_mac(mac, versions):
+    assert mac(versions, macos="26.1") == []
+
+
+@pytest.mark.parametrize(
+    ("versions", "cause", "fix"),
+    [
+        (WORKING | NEW, "works with jax 0.4.34 to 0.5.0", PINS),
+        ({"jax": "0.5.0", "jaxlib": "0.5.0"}, "no GPU plugin", PINS),
+        (WORKING | {"jax": None}, "not installed", PINS),
+        (NEW | {"jax": "0.12.1", "jax-mps": "0.11.1"}, "needs jax<0.12,>=0.11.0", "'jaxlib<0.12,>=0.11.0'"),
+        (NEW | {"applejax": "0.9.7"}, "needs jax<0.10,>=0.9.0", "'jax<0.10,>=0.9.0'"),
+        (NEW | {"jax-graft": "0.0.5"}, "needs macOS 26.0", "softwareupdate"),
+        (NEW | {"metaljax": "0.11.9"}, "only when asked", "export JAX_PLATFORMS=metal,cpu"),
+        (NEW | {"jax-mps": "0.11.1", "jax-metal": "0.1.1"}, "jax-metal 0.1.1 works with", "uninstall"),
+        (NEW | {"jax-mps": "0.11.1", "jax-metallib": "0.9.4"}, "the same platform, mps", "jax-mps jax-metallib &&"),
+    ],
+)
+def test_problems_with_what_is_installed(mac, versions, cause, fix):
+    problem = mac(versions)[0]
+    assert cause in problem.detail
+    assert fix in problem.fix
+
+
+def test_rosetta(mac, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(platform, "version", lambda: "RELEASE_ARM64_T8112")
+    problem = mac()[0]
+    assert (problem.check, problem.fix) == ("python", installation.new_python_command())
+
+
+@pytest.mark.parametrize("value", ["METAL", "metal,cpu", "cpu", "gpu", "mps"])
+def test_bad_platforms_are_mended(mac, monkeypatch, value):
+    monkeypatch.setenv("JAX_PLATFORMS", value)
+    assert [problem.fix for problem in mac()] == ["export JAX_PLATFORMS=METAL,cpu"]
+    monkeypatch.setenv("JAX_PLATFORMS", "METAL,cpu")
+    assert mac() == []
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"), [("METALSAFE_PLACEMENT", "unset METALSAFE_PLACEMENT"), ("METALSAFE", "export METALSAFE=1")]
+)
+def test_a_bad_setting(mac, monkeypatch, name, fix):
+    monkeypatch.setenv("METALSAFE_FALLBACK", "quiet")
+    monkeypatch.setenv(name, "sideways")
+    (problem,) = mac()
+    assert "sideways" in problem.detail
+    assert problem.fix == fix
+
+
+@pytest.mark.parametrize(
+    ("origin", "source"),
+    [
+        ({"url": "file:///src/project", "dir_info": {"editable": True}}, "-e file:///src/project"),
+        ({"url": "file:///src/project.whl", "archive_info": {}}, "file:///src/project.whl"),
+        ({"url": "file:///src/project", "vcs_info": {"vcs": "git", "commit_id": "abc"}}, "git+file:///src/project@abc"),
+    ],
+)
+def test_a_missing_pth_file_is_reinstalled_from_where_it_came(mac, monkeypatch, tmp_path, origin, source):
+    (tmp_path / "metalsafe.pth").unlink()
+    (tmp_path / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.setattr(importlib.metadata, "distribution", lambda name: importlib.metadata.PathDistribution(tmp_path))
+    (problem,) = mac()
+    assert "metalsafe.pth is missing" in problem.detail
+    assert problem.fix.endswith(f"--force-reinstall --no-deps {source}")
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "fix"),
+    [
+        ("UNIMPLEMENTED: default_memory_space is not supported.", "jax is too new", PINS),
+        ("error: unknown attribute code: 22", "StableHLO that is too new", PINS),
+        ("Mismatched PJRT plugin PJRT API version (0.47)", "interface", "export ENABLE_PJRT_COMPATIBILITY=1"),
+        ("bytecode version 5 is newer than the current version 1", "plugin is too old", PINS),
+        ("failed to legalize operation 'mhlo.erf'", "plugin is too old", PINS),
+        ("mps dialect version is 1.0.0, can't parse version 1.1.0", "macOS is too old", "softwareupdate"),
+        ("initWithMLIRBytecode:executableDescriptor: unrecognized selector", "macOS is too old", "softwareupdate"),
+        ("This version of jaxlib was built using AVX instructions", "Rosetta", "aarch64"),
+        ("something new", "JAX failed: RuntimeError: something new", PINS),
+    ],
+)
+def test_error_texts_are_recognized(mac, error, cause, fix):
+    (problem,) = mac(jax=f"raise RuntimeError({error!r})")
+    assert cause in problem.detail
+    assert fix in problem.fix
+
+
+@pytest.mark.parametrize(
+    ("jax", "cause"),
+    [
+        ("import os; os.kill(os.getpid(), 9)", "JAX crashed (Killed"),
+        ("jit = lambda f: f; default_backend = lambda: 'cpu'", "JAX finds no GPU"),
+        ("jit = lambda f: abs; default_backend = lambda: 'METAL'", "a wrong result on METAL"),
+    ],
+)
+def test_a_gpu_that_fails_without_an_error(mac, jax, cause):
+    (problem,) = mac(jax=jax)
+    assert cause in problem.detail
+
+
+def test_a_hang_ends_at_the_time_limit(mac, monkeypatch):
+    monkeypatch.setattr(doctor, "TIME_LIMIT_S", 0.2)
+    (problem,) = mac(jax="import signal; signal.pause()")
+    assert problem.detail == "JAX gave no answer in 0.2 s"
+
+
+def test_the_report_where_jax_cannot_start(tmp_path):
+    (tmp_path / "jax.py").write_text("raise ImportError('broken')")
+    code = "import sys, metalsafe.commands.doctor; sys.exit(metalsafe.commands.doctor.main(as_json=True))"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    child = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    report = json.loads(child.stdout)
+    assert (child.returncode, report["version"], report["ok"]) == (1, 1, False)
+    assert report["findings"][-1]["detail"] == "JAX failed: ImportError: broken"
+
+
+def test_the_report_with_the_real_jax(capsys):
+    status = doctor.main(as_json=False)
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines if line.split()[1:2] == ["gpu"]] in (["ok"], ["note"])
+    assert status == (lines[-1] != "No problems found.")

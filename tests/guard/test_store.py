@@ -1,0 +1,148 @@
+"""The guard's store is versioned, bounded, atomic, and never in the way."""
+
+import concurrent.futures
+import errno
+import json
+import os
+import pathlib
+import signal
+import warnings
+
+import pytest
+from support.children import python
+
+from metalsafe.backend import findings
+from metalsafe.guard import crash_marks, verdicts
+from metalsafe.guard.verdicts import Verdict
+from metalsafe.settings import Settings
+from metalsafe.system import store
+
+pytestmark = pytest.mark.engine
+VERDICT = Verdict({2: "refused", 5: "refused", 7: "crashed"})
+OPEN = "from pathlib import Path; from metalsafe.system.store import Store; store = Store(Path('root/folder'))\n"
+
+
+@pytest.fixture
+def kept(tmp_path):
+    return store.Store(tmp_path / "root" / "folder")
+
+
+def test_the_records_of_version_1_are_read(kept):
+    """These texts stand for what users have on disk, so they never change."""
+    program = '{"version": 1, "faults": [{"reason": "refused", "operations": [2, 5]}], "died": null, "compared": false}'
+    machine = '{"version": 1, "failed_rules": ["a"], "defects": ["b"], "figures": {"crossing": 0.001}}'
+    kept.write_text("programs", "p.json", program), kept.write_text("machine", "selftest.json", machine)
+    assert verdicts.load(kept, "p") == Verdict({2: "refused", 5: "refused"})
+    found = findings.load(kept)
+    assert (found.failed_rules, found.defects, found.machine.crossing) == ({"a"}, {"b"}, 0.001)
+
+
+def test_each_combination_of_versions_has_its_own_folder(tmp_path, monkeypatch):
+    folders = set()
+    for plugin, macos in [("jax-metal", "14.5"), ("jax-metal", "15.1"), ("jax-mps", "15.1")]:
+        monkeypatch.setattr("platform.mac_ver", lambda macos=macos: (macos, (), ""))
+        folders.add(store.open_store(plugin, Settings(cache_dir=tmp_path)).folder)
+    assert len(folders) == 3
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\x80\x04\xff pickle",
+        b"[]",
+        b"[" * 100_000,
+        b'{"version": 2, "faults": []}',
+        b'{"version": 1}',
+        b'{"version": 1, "faults": [{"reason": 1, "operations": ["x"]}], "died": null, "compared": true}',
+        b'{"version": 1, "faults": 3, "died": "maybe", "compared": true}',
+    ],
+    ids=range(8),
+)
+def test_a_corrupt_or_foreign_record_gives_one_warning(kept, content):
+    verdicts.save(kept, "p", VERDICT)
+    (kept.folder / "programs" / "p.json").write_bytes(content)
+    with pytest.warns(RuntimeWarning, match="metalsafe forget") as caught:
+        assert [verdicts.load(kept, "p") for _ in range(3)] == [None] * 3
+    assert len(caught) == 1
+    assert verdicts.save(kept, "p", VERDICT) and verdicts.load(kept, "p") == VERDICT
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS], ids=["full disk", "read-only"])
+def test_a_failed_write_loses_nothing_and_gives_one_warning(kept, monkeypatch, number):
+    verdicts.save(kept, "p", VERDICT)
+    write_text = pathlib.Path.write_text
+
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("pathlib.Path.write_text", lambda path, text, **_: (write_text(path, text[:9]), fail()))
+    monkeypatch.setattr("os.open", fail)
+    with pytest.warns(RuntimeWarning, match=os.strerror(number)) as caught, crash_marks.marked(kept, "p", "run"):
+        assert not verdicts.save(kept, "p", Verdict())
+    monkeypatch.undo()
+    assert len(caught) == 1
+    assert verdicts.load(kept, "p") == VERDICT
+    assert os.listdir(kept.folder / "programs") == ["p.json"]
+
+
+def test_a_kill_in_mid_write_leaves_the_old_record(kept, tmp_path):
+    verdicts.save(kept, "p", VERDICT)
+    code = """import os
+def die(path, text, **_):
+    path.write_bytes(text[:9].encode())
+    os.kill(os.getpid(), 9)
+Path.write_text = die
+store.write("programs", "p", {})"""
+    assert python("-c", OPEN + code, cwd=tmp_path).returncode == -signal.SIGKILL
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert verdicts.load(kept, "p") == VERDICT
+
+
+def test_two_processes_at_once(tmp_path):
+    code = """from metalsafe.guard import crash_marks
+for number in range(300):
+    with crash_marks.marked(store, "p", "run"):
+        assert store.write("programs", "p", {"items": [number] * 2000})
+        assert len(set(store.read("programs", "p", lambda record: record["items"]))) == 1
+    assert not list(crash_marks.take_dead(store))"""
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(lambda _: python("-W", "error", "-c", OPEN + code, cwd=tmp_path), range(2)))
+    assert [(run.returncode, run.stderr) for run in runs] == [(0, "")] * 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_dead"), [("os.abort()", True), ("1 / 0", False), ("sys.exit(3)", False), ("daemon", False)]
+)
+def test_only_a_death_leaves_a_mark(kept, tmp_path, ending, is_dead):
+    code = f"""import os, sys, threading, time
+from metalsafe.guard import crash_marks
+inside = threading.Event()
+def work():
+    with crash_marks.marked(store, "p", "run"):
+        {"inside.set(); time.sleep(99)" if ending == "daemon" else ending}
+{"threading.Thread(target=work, daemon=True).start(); inside.wait()" if ending == "daemon" else "work()"}"""
+    python("-c", OPEN + code, cwd=tmp_path)
+    assert list(crash_marks.take_dead(kept)) == [("p", "run")] * is_dead
+    assert os.listdir(kept.folder / "marks") == []
+
+
+def test_it_is_bounded(kept, monkeypatch):
+    monkeypatch.setattr(store, "MOST_RECORDS", 5)
+    for number in range(12):
+        store.Store(kept.folder).write("programs", f"p{number}", {})
+        os.utime(kept.folder / "programs" / f"p{number}.json", (number, number))
+    assert sorted(os.listdir(kept.folder / "programs")) == sorted(f"p{number}.json" for number in range(7, 12))
+    for number in range(12):
+        store.Store(kept.folder.with_name(f"other{number}")).write("programs", "p", {})
+    assert len(os.listdir(kept.folder.parent)) == store.MOST_FOLDERS
+
+
+def test_forget_leaves_the_users_other_files(tmp_path):
+    settings = Settings(cache_dir=tmp_path)
+    (tmp_path / "thesis.json").write_text("{}")
+    verdicts.save(store.open_store("jax-metal", settings), "p", VERDICT)
+    assert (store.forget(settings), store.forget(settings)) == (1, 0)
+    assert os.listdir(tmp_path) == ["thesis.json"]
+    assert json.loads((tmp_path / "thesis.json").read_text()) == {}
