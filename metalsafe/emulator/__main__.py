@@ -1,11 +1,12 @@
 """Runs a Python script as if on a Mac with a GPU plugin."""
 
 import argparse
-import dataclasses
+import importlib.util
 import os
 import runpy
 import sys
 import traceback
+from types import FrameType
 from typing import Any, get_args
 
 from . import build, settings
@@ -18,10 +19,13 @@ def main(argv: list[str]) -> int:
     """Runs the script that `argv` names, prints a summary, and gives the exit status."""
     parser = _parser()
     options = parser.parse_args(argv)
-    if not os.path.exists(options.script):
+    sys.path[0] = os.getcwd() if options.module else os.path.dirname(os.path.abspath(options.script))
+    if options.module and not _is_module(options.script):
+        parser.error(f"there is no module {options.script}")
+    if not options.module and not os.path.exists(options.script):
         parser.error(f"there is no script {options.script}")
     try:
-        chosen = settings.choose(options.plugin, options.macos, options.depth, dict(options.fault))
+        chosen = settings.choose(options.plugin, options.macos, options.depth, dict(options.fault), options.chip)
     except ValueError as error:
         parser.error(str(error))
     try:
@@ -29,13 +33,14 @@ def main(argv: list[str]) -> int:
     except RuntimeError as error:
         _say(str(error))
         return CANNOT_EMULATE
-    return _run(options.script, options.arguments, chosen)
+    return _run(options.script, options.module, options.arguments, chosen)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m metalsafe.emulator", description=__doc__)
     parser.add_argument("--plugin", choices=settings.PLUGINS, help="the GPU plugin (default: jax-metal)")
     parser.add_argument("--macos", type=int, metavar="N", help="major version of macOS (default: 15; 26 for jax-graft)")
+    parser.add_argument("--chip", help="the Mac's chip, such as M2 (default: unknown, with the defects of all)")
     parser.add_argument("--depth", choices=get_args(settings.Depth), default="values", help="how much to check")
     parser.add_argument(
         "--fault",
@@ -45,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="OP=HOW",
         help=f"invent a defect, as in mps.sin=abort; HOW is one of {', '.join(get_args(settings.Fault))}",
     )
+    parser.add_argument("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, default=[], help="passed on to the script")
     return parser
@@ -57,22 +63,30 @@ def _fault(text: str) -> tuple[str, Any]:
     return op, how
 
 
+def _is_module(name: str) -> bool:
+    """Looks only for the outermost package, since importing it could start JAX before the stand-in is there."""
+    package = name.partition(".")[0]
+    return bool(package) and importlib.util.find_spec(package) is not None
+
+
 def _prepare(chosen: settings.Settings) -> None:
     if chosen.needs_host:
         build.host_command()  # now, or a missing tool would pass for a failure of the script's first program
     if "jax" in sys.modules:
         from . import device
 
-        device.install(**dataclasses.asdict(chosen))
+        device.install(**chosen.options)
     else:
         settings.announce(chosen)  # leaves the script free to set JAX's variables before it imports JAX
 
 
-def _run(script: str, arguments: list[str], chosen: settings.Settings) -> int:
-    sys.path[0] = os.path.dirname(os.path.abspath(script))
+def _run(script: str, is_module: bool, arguments: list[str], chosen: settings.Settings) -> int:
     sys.argv = [script, *arguments]
     try:
-        runpy.run_path(script, run_name="__main__")
+        if is_module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script, run_name="__main__")
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return request.code or 0
@@ -86,13 +100,17 @@ def _run(script: str, arguments: list[str], chosen: settings.Settings) -> int:
         return CANNOT_EMULATE
     except Exception as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != script:  # as Python itself would show it
+        while frames and _is_launcher(frames.tb_frame):  # as Python itself would show it
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         return 1
     finally:
         _say(_summary(chosen))
     return 0
+
+
+def _is_launcher(frame: FrameType) -> bool:
+    return frame.f_globals is globals() or frame.f_globals is vars(runpy)
 
 
 def _users_frames(error: BaseException) -> str:

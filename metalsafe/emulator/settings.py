@@ -5,10 +5,11 @@ import importlib
 import json
 import os
 import platform
+import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from metalsafe.system import installation, plugins
 
@@ -33,6 +34,12 @@ class Settings:
     macos: int
     depth: Depth
     faults: dict[str, Fault]
+    chip: int | None = None  # the generation; an unknown chip has the defects of all
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of `choose` and of `device.install` that give these settings."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
     @property
     def platform(self) -> str:
@@ -47,7 +54,13 @@ class Settings:
         return self.plugin == JAX_METAL and self.depth != "nothing"
 
 
-def choose(plugin: str | None, macos: int | None, depth: Depth, faults: dict[str, Fault] | None) -> Settings:
+def choose(
+    plugin: str | None,
+    macos: int | None,
+    depth: Depth,
+    faults: dict[str, Fault] | None,
+    chip: int | str | None = None,
+) -> Settings:
     """Fills in the defaults. Raises ValueError, with the good values, for a bad one."""
     plugin = JAX_METAL if plugin is None else plugin
     _require("plugin", plugin, PLUGINS)
@@ -63,7 +76,16 @@ def choose(plugin: str | None, macos: int | None, depth: Depth, faults: dict[str
             raise ValueError(f"{op!r} is not an operation of {plugin}: use a name such as {example}")
         if depth == "nothing" or (fault == "wrong" and depth != "values"):
             raise ValueError(f"the fault {op}={fault} would never fire at depth {depth!r}: use depth 'values'")
-    return Settings(plugin, macos, depth, dict(faults or {}))
+    return Settings(plugin, macos, depth, dict(faults or {}), _generation(chip))
+
+
+def _generation(chip: int | str | None) -> int | None:
+    text = "" if chip is None else re.sub(r"[\s_-]", "", str(chip)).lower()
+    if text in ("", "unknown", "none"):
+        return None
+    if match := re.fullmatch(r"(?:apple)?m?([1-9]\d?)(?:pro|max|ultra)?", text):
+        return int(match[1])
+    raise ValueError(f"{chip!r} is not valid as chip: use a name such as M1 or M4, or unknown")
 
 
 def inherited() -> Settings | None:
@@ -86,6 +108,7 @@ def announce(settings: Settings) -> None:
     importlib.invalidate_caches()
     installation.installed.cache_clear()
     platform.mac_ver = lambda *_: (f"{settings.macos}.5", ("", "", ""), "arm64")  # type: ignore[assignment]
+    installation.processor_name = lambda: f"Apple M{settings.chip}" if settings.chip else ""  # type: ignore[assignment]
 
 
 def _distribution(settings: Settings) -> Path:

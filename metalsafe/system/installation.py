@@ -1,5 +1,6 @@
 """What is installed on this machine, and whether it can work. Imports no JAX, which may be what is broken."""
 
+import ctypes
 import dataclasses
 import functools
 import importlib.metadata
@@ -55,7 +56,26 @@ def macos_version() -> tuple[int, int] | None:
     """The major and minor version of macOS, or None if unknown."""
     major, minor, _ = release(platform.mac_ver()[0])
     # A Python built with an old SDK is told 10.16 on every macOS from 11 on.
-    return None if not major or (major, minor) == (10, 16) else (major, minor)
+    if not major or (major, minor) == (10, 16):
+        return None
+    # One built with the SDK of macOS 11 to 15 is told 16 on macOS 26.
+    return (26 if major == 16 else major), minor
+
+
+def chip() -> int | None:
+    """The generation of the Apple chip, such as 2 for an M2 Pro, or None if unknown."""
+    match = re.fullmatch(r"Apple M(\d+)( \w+)?", processor_name())  # a virtual machine adds "(Virtual)"
+    return int(match[1]) if match else None
+
+
+@functools.cache
+def processor_name() -> str:
+    """What a Mac calls its processor, such as "Apple M2 Pro". It is empty on other machines."""
+    if sys.platform != "darwin":
+        return ""
+    name, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
+    ctypes.CDLL(None).sysctlbyname(b"machdep.cpu.brand_string", name, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return name.value.decode(errors="replace")
 
 
 def cache_folder() -> Path:

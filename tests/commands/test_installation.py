@@ -34,7 +34,8 @@ def test_versions_come_from_the_installed_distributions():
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("14.4.1", (14, 4)), ("26", (26, 0)), ("", None), ("10.16", None), ("beta", None)]
+    ("text", "expected"),
+    [("14.4.1", (14, 4)), ("26", (26, 0)), ("16.0", (26, 0)), ("", None), ("10.16", None), ("beta", None)],
 )
 def test_macos_version(machine, text, expected):
     machine({}, macos=text)
@@ -47,6 +48,15 @@ def test_macos_version(machine, text, expected):
 @pytest.mark.parametrize("macos", ["14.4", "26.1", ""])
 def test_a_working_installation_has_no_problem(machine, jax, jaxlib, macos):
     assert machine(WORKING | {"jax": jax, "jaxlib": jaxlib}, macos=macos) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("Apple M1", 1), ("Apple M4 Max", 4), ("Apple M1 (Virtual)", None), ("Apple A18 Pro", None), ("", None)],
+)
+def test_chip(monkeypatch, name, expected):
+    monkeypatch.setattr(installation, "processor_name", lambda: name)
+    assert installation.chip() == expected
 
 
 def test_without_jax_metal_nothing_can_mismatch(machine):

@@ -66,6 +66,21 @@ def test_an_exception_is_shown_as_python_shows_it(run):
     assert child.stderr.startswith('Traceback (most recent call last):\n  File "script.py", line 1')
 
 
+def test_a_module_runs_as_with_python_m(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "__main__.py").write_text("import sys; print(__name__, __package__, sys.argv[1:]); 1 / 0")
+    line = [sys.executable, "-m", "metalsafe.emulator", "--depth=nothing", "-m", "package", "-m", "x"]
+    child = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert (child.returncode, child.stdout) == (1, "__main__ package ['-m', 'x']\n")
+    assert "__main__.py" in child.stderr.splitlines()[1]
+
+
+@pytest.mark.parametrize(("options", "chip"), [([], None), (["--chip", " m2 Pro"], 2), (["--chip=Unknown"], None)])
+def test_the_chip_is_unknown_unless_told(run, options, chip):
+    source = "from metalsafe.system import installation; print(installation.chip())"
+    assert run(source, "--depth=nothing", *options).stdout == f"{chip}\n"
+
+
 def test_a_missing_tool_is_found_before_the_script_starts(run, tmp_path):
     child = run("print('started')", PATH="", METALSAFE_EMULATOR_CACHE=str(tmp_path))
     assert (child.returncode, child.stdout) == (command.CANNOT_EMULATE, "")
@@ -93,10 +108,13 @@ def test_invented_faults(run, options, status, output):
         (["--fault", "mps.sin", __file__], "OP=HOW"),
         (["--fault", "mps.sin=melt", __file__], "reject, abort, abort_running, hang, wrong"),
         (["--macos", "9", __file__], "14 or later"),
+        (["--chip", "Intel", __file__], "such as M1 or M4"),
+        (["-m", "absent.module"], "there is no module absent.module"),
         (["absent.py"], "there is no script absent.py"),
     ],
 )
-def test_a_bad_command_line(capsys, argv, text):
+def test_a_bad_command_line(capsys, monkeypatch, argv, text):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     with pytest.raises(SystemExit) as ending:
         command.main(argv)
     assert ending.value.code == 2

@@ -1,11 +1,9 @@
 """Adds the stand-in GPU by the route that JAX uses to find a real plugin. That is how child processes get it."""
 
-import dataclasses
-
 
 def initialize() -> None:
     from metalsafe.emulator import backend, device, settings
 
     chosen = settings.inherited()
     if chosen and not backend.is_registered(chosen.platform):
-        device.install(**dataclasses.asdict(chosen))
+        device.install(**chosen.options)
