@@ -1,4 +1,4 @@
-"""Every private JAX name that metalsafe uses.
+"""Finds JAX's private names, and holds those that several modules use.
 
 Importing this never fails for a name that has moved: `MISSING` lists those, and the hook then stays out.
 """
@@ -40,10 +40,8 @@ untraced = find("core:eval_context")
 check_special = find("dispatch:check_special")
 CompiledCallParams = find("stages:CompiledCallParams")
 bridge = find("xla_bridge:")
-init_backend = find("xla_bridge:_init_backend")
 jit = find("api:jit")
 pjit = find("pjit:")
-call_in_python = find("pjit:_python_pjit_helper", optional=True)
 infer_params = find("pjit:_infer_params", optional=True)
 is_untraced = find("core:trace_state_clean", optional=True)
 Var = find("core:Var")

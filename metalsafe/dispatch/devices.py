@@ -1,0 +1,66 @@
+"""Works out on which device the user wants a call or an array."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from metalsafe.compat.arrays import context_mesh, devices_of, is_device_option, placement_of
+from metalsafe.compat.names import UNSPECIFIED, default_device
+from metalsafe.system.plugins import APPLE_PLATFORMS
+
+_EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_, jax.dtypes.float0)))
+
+
+def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple[Any, str, bool] | None:
+    """The device and platform that the user wants, and whether that commits the results. None for several."""
+    explicit = (*options["in_shardings"], *options["out_shardings"], context_mesh(options))
+    named = {device for item in explicit if item is not UNSPECIFIED for device in devices_of(item)}
+    overrides = any(map(is_device_option, explicit)) if named else False
+    for argument, aval in () if overrides else zip(arguments, jaxpr.in_avals):
+        sharding, committed = placement_of(argument)
+        if committed:
+            devices = devices_of(sharding)
+            # An array that could not live on the GPU says nothing of where the user wants the work.
+            if len(devices) != 1 or not must_leave(getattr(aval, "dtype", None), apple_default() or devices[0]):
+                named.update(devices)
+    platforms = options["lowering_platforms"]
+    if len(named) > 1 or len(platforms or ()) > 1:
+        return None
+    device = next(iter(named)) if named else default_device()
+    if platforms and platforms[0] != device.platform:
+        return None, platforms[0], False
+    if getattr(options["lowering_parameters"], "for_export", False) and device.platform not in APPLE_PLATFORMS:
+        return None
+    return device, device.platform, bool(named)
+
+
+def apple_default() -> Any:
+    device = default_device()
+    return device if device.platform in APPLE_PLATFORMS else None
+
+
+def must_leave(dtype: Any, device: Any, *, stored: bool = False) -> bool:
+    """Whether this is an Apple GPU whose programs cannot hold the type; with `stored`, nor its buffers."""
+    if device.platform not in APPLE_PLATFORMS or not isinstance(dtype, np.dtype) or dtype in _EVERYWHERE:
+        return False
+    from metalsafe.rewrites.support import support_for
+
+    support = support_for(device.platform)
+    return dtype.name not in support.dtypes and not (stored and dtype.name in support.stored_dtypes)
+
+
+def device_for(x: Any, wanted: Any) -> Any:
+    """The CPU, for an array that the GPU cannot hold."""
+    dtype = getattr(x, "dtype", None) if type(x) not in (float, complex) else np.dtype(type(x))
+    if not isinstance(dtype, np.dtype) or dtype in _EVERYWHERE:
+        return None
+    if wanted is None and isinstance(x, jax.Array):
+        return None
+    devices = (wanted,) if isinstance(wanted, jax.Device) else devices_of(wanted)
+    if len(devices) > 1 or (wanted is not None and not devices):
+        return None
+    device = devices[0] if devices else default_device()
+    leaves = must_leave(jax.dtypes.canonicalize_dtype(dtype), device, stored=bool(devices))
+    return jax.local_devices(backend="cpu")[0] if leaves else None
