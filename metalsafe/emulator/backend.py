@@ -42,6 +42,13 @@ def register(platform: str) -> None:
     _rename(xla_client.Client, "platform", platform, is_ours)
     _rename(xla_client.Client, "_raw_platform", platform, is_ours)
     _rename(xla_client.Device, "platform", platform, _belongs)
+    _amend(xla_client.Device, "__str__", _belongs, lambda _: f"{platform}:0")
+    _amend(xla_client.Device, "__repr__", _belongs, lambda _: f"{platform}(id=0)")
+    # A Mac has one GPU however many CPU devices were asked for, and older jaxlib cannot make a client with fewer.
+    for name in ("devices", "local_devices", "_get_all_devices"):
+        _amend(xla_client.Client, name, is_ours, lambda devices: devices[:1])
+    for name in ("device_count", "local_device_count"):
+        _amend(xla_client.Client, name, is_ours, lambda _: 1)
 
 
 def withhold_analyses() -> None:
@@ -64,6 +71,12 @@ def _belongs(subject: Any) -> bool:
 def _rename(owner: type, attribute: str, platform: str, applies: Callable[[Any], bool]) -> None:
     if original := owner.__dict__.get(attribute):
         setattr(owner, attribute, property(lambda self: platform if applies(self) else original.__get__(self)))
+
+
+def _amend(owner: type, method: str, applies: Callable[[Any], bool], change: Callable[[Any], Any]) -> None:
+    """Changes what a method without arguments returns, for the stand-in's objects."""
+    if original := owner.__dict__.get(method):
+        setattr(owner, method, lambda self: change(original(self)) if applies(self) else original(self))
 
 
 def _withhold(owner: Any, name: str, applies: Callable[[Any], bool], error: type[BaseException]) -> None:
