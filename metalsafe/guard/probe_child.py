@@ -1,11 +1,7 @@
 """The child's side of the probe."""
 
 import functools
-import os
-import resource
-import threading
-import time
-from multiprocessing.connection import Connection
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,23 +9,20 @@ import jax
 from metalsafe.compat.lowering import compile_text
 
 
-def serve(descriptor: int) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashing is its job
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+def start() -> None:
     jax.config.update("jax_enable_x64", True)  # the module alone decides the types
     jax.devices()
-    connection = Connection(descriptor)
-    connection.send("ready")
-    while True:
-        try:
-            platform, module, arguments = connection.recv()
-        except EOFError:
-            return
-        try:
-            run = _compiled(platform, module)
-            connection.send(("done", [] if arguments is None else run(arguments)))
-        except Exception as error:
-            connection.send(("refused" if is_refusal(error) else "broken", f"{error}"))
+
+
+def run(platform: str, module: str, arguments: Sequence[Any] | None) -> tuple[str | None, list[Any]]:
+    """The text of the plugin's refusal, if any, and the results."""
+    try:
+        function = _compiled(platform, module)
+        return None, [] if arguments is None else function(arguments)
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+        return str(error), []
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -42,10 +35,3 @@ def is_refusal(error: BaseException) -> bool:
 @functools.lru_cache(maxsize=8)
 def _compiled(platform: str, module: str) -> Any:
     return compile_text(module, jax.local_devices(backend=platform)[0])
-
-
-def _end_with_parent(parent: int) -> None:
-    """A hung child would never notice the end of its input."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)

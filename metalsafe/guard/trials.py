@@ -15,7 +15,7 @@ from metalsafe.backend.target import Target
 from metalsafe.backend.transfers import Mover
 from metalsafe.compat.lowering import constant_arguments
 from metalsafe.guard.comparison import differing
-from metalsafe.guard.probe import PROBE, Failure, Unavailable, refusal_text
+from metalsafe.guard.probe import Failure, Unavailable, ask, refusal_text
 from metalsafe.guard.probe_child import is_refusal
 from metalsafe.ir.nodes import Block, Op, Value, is_float
 from metalsafe.ir.passes import Pass
@@ -126,7 +126,7 @@ def reference(block: Block, target: Target) -> Callable[[Sequence[Any] | None], 
 def _ask(platform: str, lowering: Any, arguments: Sequence[Any] | None, seconds: float | None) -> list[Any]:
     if arguments is not None:
         arguments = [*map(np.asarray, constant_arguments(lowering)), *arguments]
-    return PROBE.ask(platform, lowering.as_text(), arguments, seconds)
+    return ask(platform, lowering.as_text(), arguments, seconds)
 
 
 def _distance(x: Any, y: Any) -> Any:

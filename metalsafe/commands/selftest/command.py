@@ -1,90 +1,43 @@
 """Runs the selftest's tasks in a child process, and reports on them. This process never starts JAX."""
 
 import json
-import multiprocessing
-import os
 import re
 import sys
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from metalsafe import settings
+from metalsafe.errors import first_line
 from metalsafe.formatting import counted, table_text
+from metalsafe.system.worker import Died, Raised, TimedOut, Worker, WorkerError
 
 FORMAT_VERSION = 1
-_START_SECONDS = 300
+_MEASURING_SECONDS = 300
 _HAS_DEFECT = {"wrong": "wrong result", "error": "refused", "crash": "crash", "hang": "hang"}
-
-
-class Died(Exception):
-    """The child crashed or hung; the text says which."""
-
-
-class Child:
-    """Starts anew after each death."""
-
-    def __init__(self) -> None:
-        self._process: Any = None
-        self._connection: Any = None
-
-    def ask(self, task: str, *arguments: Any, seconds: float = _START_SECONDS) -> Any:
-        if self._process is None:
-            context = multiprocessing.get_context("spawn")
-            self._connection, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
-            self._process.start()
-            theirs.close()
-            if task != "describe":
-                self.ask("describe")  # so that starting JAX does not count against the task's time
-        try:
-            self._connection.send((task, arguments))
-            if self._connection.poll(seconds):
-                return self._connection.recv()
-            ending = "hang"
-        except (EOFError, OSError):
-            ending = "crash"
-        self.stop()
-        raise Died(ending)
-
-    def outcome(self, task: str, rule: str) -> str:
-        try:
-            return self.ask(task, rule, seconds=settings.current().probe_timeout)
-        except Died as died:
-            return str(died)
-
-    def stop(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.join()
-            self._process = None
-
-
-def _serve(connection: Connection) -> None:
-    silence = os.open(os.devnull, os.O_WRONLY)  # the plugin's banners and crash dumps would break the progress bar
-    os.dup2(silence, 1)
-    os.dup2(silence, 2)
-    from metalsafe.commands.selftest import tasks
-
-    while True:
-        task, arguments = connection.recv()
-        connection.send(getattr(tasks, task)(*arguments))
 
 
 def main(output: Path, only: re.Pattern[str], emulator_options: dict[str, Any]) -> int:
     """0 if every cure works, 1 if some fail, and 2 if the test could not be made."""
-    os.environ.update(METALSAFE="0", METALSAFE_REPORT="off")
-    child = Child()
     try:
-        return _run(child, output, only, emulator_options)
-    except Died:
-        print("metalsafe: JAX cannot start here. `metalsafe doctor` says why.", file=sys.stderr)
+        with Worker("metalsafe.commands.selftest.tasks", prepare="describe") as child:
+            return _run(child, output, only, emulator_options)
+    except WorkerError as error:
+        print(f"metalsafe: JAX cannot start here ({first_line(error)}). `metalsafe doctor` says why.", file=sys.stderr)
         return 2
-    finally:
-        child.stop()
 
 
-def _run(child: Child, output: Path, only: re.Pattern[str], emulator_options: dict[str, Any]) -> int:
+def _outcome(child: Worker, task: str, rule: str) -> str:
+    try:
+        return child.ask(task, rule, seconds=settings.current().probe_timeout)
+    except TimedOut:
+        return "hang"
+    except Died:
+        return "crash"
+    except Raised:
+        return "error"
+
+
+def _run(child: Worker, output: Path, only: re.Pattern[str], emulator_options: dict[str, Any]) -> int:
     if any(emulator_options.values()) or (sys.platform != "darwin" and not child.ask("describe")["machine"]["plugin"]):
         child.stop()
         _start_emulator(emulator_options)
@@ -102,11 +55,13 @@ def _run(child: Child, output: Path, only: re.Pattern[str], emulator_options: di
     rows = []
     for number, (rule, defect) in enumerate(defects.items()):
         _show_progress(number, len(defects), rule)
-        rows.append({"rule": rule, "defect": defect, **{task: child.outcome(task, rule) for task in ("bare", "cured")}})
+        rows.append(
+            {"rule": rule, "defect": defect, **{task: _outcome(child, task, rule) for task in ("bare", "cured")}}
+        )
     _show_progress(len(defects), len(defects), "measuring")
     try:
-        figures = child.ask("measure")
-    except Died:
+        figures = child.ask("measure", seconds=_MEASURING_SECONDS)
+    except WorkerError:
         figures = {}
     print(file=sys.stderr)
     failed = [row["rule"] for row in rows if row["cured"] in _HAS_DEFECT]
