@@ -22,6 +22,11 @@ PATCHES = {
         wrappers.lowering,
         "Shows metalsafe every jit, eager operation and ahead-of-time call.",
     ),
+    "ahead_of_time": Patch(
+        "stages:Traced lower",
+        wrappers.ahead_of_time,
+        "Shows it `.lower()` on a JAX where that no longer takes the same road as a call.",
+    ),
     "pmap": Patch(
         "interpreters.pxla:lower_parallel_callable",
         wrappers.pmap,

@@ -6,26 +6,44 @@ from typing import Any
 
 import jax
 
-from metalsafe.compat import names
+from metalsafe.compat import names, provenance
 from metalsafe.compat.jaxprs import closed_jaxpr, equation, variable
-from metalsafe.compat.lowering import default_options, lower_with
+from metalsafe.compat.lowering import default_options
 from metalsafe.compat.names import ShapedArray, parameter_names
 from metalsafe.compat.primitives import primitive_named
+from metalsafe.compat.provenance import Origin
 
 Function = Callable[..., Any]
+# From a call's arguments, jaxpr and options to the lowering that replaces JAX's, or to None to stay out.
+LoweringHook = Callable[[Sequence[Any], Any, dict[str, Any]], Any]
 
 
-def lowering(original: Function, hook: Callable[[Sequence[Any], Any, dict[str, Any]], Any]) -> Function:
-    """`hook` gets the arguments, the jaxpr and the options. It returns a lowering, or None to stay out."""
+def lowering(original: Function, hook: LoweringHook) -> Function:
     keys = parameter_names(original)[1:]
 
     def resolve_and_lower(arguments: Sequence[Any], *positional: Any, **options: Any) -> Any:
         options.update(zip(keys, positional))
         jaxpr = options.pop("jaxpr")
         lowering = hook(arguments, jaxpr, options)
-        return lower_with(arguments, jaxpr, options) if lowering is None else lowering
+        return lowering or provenance.lowered(Origin.LEFT, original, arguments, jaxpr=jaxpr, **options)
 
     return resolve_and_lower
+
+
+def ahead_of_time(original: Function, hook: LoweringHook) -> Function:
+    def lower(traced: Any, *, lowering_platforms: Any = None, _private_parameters: Any = None) -> Any:
+        plain, parameters = traced.lojax, _private_parameters or names.LoweringParameters()
+        options = dict(plain._params)
+        abstract = getattr(options["ctx_mesh"], "abstract_device", None)
+        options["lowering_platforms"] = lowering_platforms or (abstract and (abstract.platform,))
+        options |= {"lowering_parameters": parameters, "pgle_profiler": None}
+        if lowering := hook(plain._meta_tys_flat, options.pop("jaxpr"), options):
+            types = {"in_types": plain._in_types, "out_types": plain._out_types}
+            return jax.stages.Lowered(lowering, plain.args_info, plain.out_tree, **types)
+        given = {"lowering_platforms": lowering_platforms, "_private_parameters": _private_parameters}
+        return provenance.lowered(Origin.LEFT, original, traced, **given)
+
+    return lower if names.find("stages:LoJax finalize", optional=True) else original
 
 
 def pmap(original: Function, hook: Callable[[Any, dict[str, Any]], Any]) -> Function:

@@ -38,6 +38,7 @@ def install() -> None:
         return
     plugins = PLUGINS.values()
     patches.apply("lowering", _lower)
+    patches.apply("ahead_of_time", _lower)
     patches.apply("pmap", _lower_pmap)
     patches.apply("device_put", _device_for)
     patches.apply("shorten_calls", lambda executable: getattr(type(executable), "is_plan", False))
