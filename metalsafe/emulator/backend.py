@@ -1,5 +1,7 @@
 """A second XLA CPU client that JAX takes for a plugin's backend."""
 
+import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,7 @@ enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.
 _PRIORITY = 500  # jax-metal's, which makes it the default
 _cost_analysis = xla_client.LoadedExecutable.cost_analysis
 _clients: list[Any] = []
+_refused: dict[int, tuple[Any, BaseException]] = {}  # by id, with the executable, so that no other gets that id
 
 
 def is_registered(platform: str) -> bool:
@@ -58,6 +61,25 @@ def withhold_analyses() -> None:
     _withhold(xla_client.LoadedExecutable, "get_compiled_memory_stats", _belongs, MacWouldCrash)
     _withhold(xla_client._xla, "hlo_module_cost_analysis", is_ours, error)
     _withhold(xla_client._xla, "buffer_to_dlpack_managed_tensor", holds, error)
+
+
+def refuse_to_run(executable: Any, error: BaseException) -> None:
+    """Makes each call of the executable raise at once, before it has touched its arguments."""
+    _refused[id(executable)] = executable, error
+    _watch_runs()
+
+
+@functools.cache
+def _watch_runs() -> None:
+    # JAX's C++ dispatch takes over only after a call through this has succeeded.
+    execute = xla_client.LoadedExecutable.execute_sharded
+
+    def execute_sharded(executable: Any, *args: Any, **kwargs: Any) -> Any:
+        if id(executable) in _refused:
+            raise copy.copy(_refused[id(executable)][1])
+        return execute(executable, *args, **kwargs)
+
+    xla_client.LoadedExecutable.execute_sharded = execute_sharded
 
 
 def flops(executable: Any) -> float:

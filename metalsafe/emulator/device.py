@@ -6,12 +6,13 @@ output, evaluated on the CPU. Its timings say nothing about a GPU.
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from jax._src import compiler
 
-from . import backend, invented, maintained, metal, settings, stablehlo
+from . import backend, clock, invented, maintained, metal, settings, stablehlo, work
 from .errors import MacWouldCrash
 from .settings import Depth, Fault, Settings
 
@@ -25,7 +26,7 @@ SETTINGS = settings.VARIABLE  # the environment variable by which child processe
 class Compilation:
     platform: str
     name: str
-    flops: float  # XLA's estimate for one run, each loop body counted once
+    flops: float  # XLA's estimate for one run and LAPACK's work, each loop body counted once
     mps: str  # jax-metal's output, if it was asked
     has_arguments: bool  # without any, it only works out a constant
 
@@ -43,6 +44,7 @@ def install(
     depth: Depth = "values",
     faults: dict[str, Fault] | None = None,
     plugin: str | None = None,
+    chip: int | str | None = None,
 ) -> None:
     """Adds the backend, here and in child processes. Call it before JAX computes anything.
 
@@ -51,9 +53,10 @@ def install(
     `depth` says how much is checked: "values" is everything; "compile" gives the plugin's verdict and
     the known crashes but XLA's values; "nothing" leaves a plain second device, to time overheads.
     `faults` invents defects that nobody knows of, such as {"mps.sin": "abort"}.
+    `chip` is a generation such as 2 or "M2"; the default is an unknown chip, which has the defects of all.
     """
     global installed
-    chosen = settings.choose(plugin, macos, depth, faults)
+    chosen = settings.choose(plugin, macos, depth, faults, chip)
     if chosen == installed:
         return
     if installed or backend.is_registered(chosen.platform):
@@ -73,31 +76,46 @@ def install(
 
 
 def _as_on_a_mac(compile_with_xla: Callable[..., Any], chosen: Settings) -> Callable[..., Any]:
+    signature = inspect.signature(compile_with_xla)  # the order of its parameters differs between releases
+
     @functools.wraps(compile_with_xla)
-    def compile(client: Any, module: Any, devices: Any, options: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        client, module, callbacks = given["backend"], given["computation"], list(given["host_callbacks"])
         name, has_arguments = stablehlo.symbol(module), bool(stablehlo.main(module).type.inputs)
-        program = ""
-        if backend.is_ours(client) and chosen.depth != "nothing":
-            module, program, faults = _through_plugin(module, chosen)
-            if "abort_running" in faults.values():
-                callbacks = invented.abort_when_run(module, callbacks)
-        executable = compile_with_xla(client, module, devices, options, callbacks, *args, **kwargs)
-        compilations.append(Compilation(client.platform, name, backend.flops(executable), program, has_arguments))
+        on_gpu = backend.is_ours(client)
+        taken = _through_plugin(module, chosen) if on_gpu and chosen.depth != "nothing" else _Taken(module)
+        module = clock.slowed(taken.module, "gpu" if on_gpu else "cpu", callbacks)
+        module = invented.stop_when_run(module, taken.faults, callbacks)
+        executable = compile_with_xla(**given | {"computation": module, "host_callbacks": callbacks})
+        if refusal := taken.refusal or invented.refusal_when_run(taken.faults):
+            backend.refuse_to_run(executable, refusal)
+        flops = backend.flops(executable) + work.in_lapack(module)
+        compilations.append(Compilation(client.platform, name, flops, taken.mps, has_arguments))
         return executable
 
     return compile
 
 
-def _through_plugin(module: Any, chosen: Settings) -> tuple[Any, str, dict[str, Fault]]:
-    """The module for XLA to compile in its place, the MPS program if any, and the invented faults that it meets."""
+@dataclasses.dataclass(frozen=True)
+class _Taken:
+    """A program that the plugin has compiled."""
+
+    module: Any  # for XLA to compile in its place
+    mps: str = ""
+    faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # the invented ones that it meets
+    refusal: BaseException | None = None  # what each run raises
+
+
+def _through_plugin(module: Any, chosen: Settings) -> _Taken:
     if chosen.plugin != settings.JAX_METAL:
-        maintained.check(chosen.plugin, module)
+        refusal = maintained.check(chosen.plugin, module)
         faults = invented.met_in(stablehlo.text(module), chosen.faults) if chosen.faults else {}
         invented.fail_to_compile(faults)
         invented.spoil_stablehlo(module, faults)
-        return module, "", faults
+        return _Taken(module, "", faults, refusal)
     program = metal.to_mps(module, chosen.macos)
     faults = invented.met_in(program, chosen.faults)
     invented.fail_to_compile(faults)
     program = invented.spoil_mps(program, faults)
-    return metal.to_cpu_module(program, module) if chosen.depth == "values" else module, program, faults
+    return _Taken(metal.to_cpu_module(program, module) if chosen.depth == "values" else module, program, faults)

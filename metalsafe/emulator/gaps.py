@@ -12,6 +12,7 @@ _ARITHMETIC = {"stablehlo.add", "stablehlo.multiply", "stablehlo.maximum", "stab
 _LOGICAL = {"stablehlo.and", "stablehlo.or", "stablehlo.xor"}
 _CHOOSING = {"stablehlo.compare", "stablehlo.select", "stablehlo.and", "stablehlo.or"}
 _CARRIERS = {"arguments", "func.call", "func.return", "stablehlo.reshape"}
+_FACTORIZATIONS = r'"Qr"|Householder|geqrf|gesdd|gesvd|syevd|heevd|geev|gees'
 _REAL = {"float32", "float16", "bfloat16"}
 
 
@@ -28,7 +29,7 @@ class Operation:
     results: tuple[Tensor, ...] = ()
     attributes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     body: tuple[str, ...] = ()  # the names of the operations in its regions, but for the returns
-    in_loop: bool = False
+    in_control: bool = False  # inside a loop or a branch
     of_constants: bool = False
 
     def holds(self, dtypes: str) -> bool:
@@ -116,9 +117,13 @@ def complex_convolution(op: Operation) -> bool:
     return op.name == "stablehlo.convolution" and op.holds("complex64")
 
 
-def decomposition_in_loop(op: Operation) -> bool:
+def factorization_in_control_flow(op: Operation) -> bool:
     target = op.attributes.get("call_target_name", "")
-    return op.in_loop and bool(re.search(r'"Qr"|geqrf|gesdd|gesvd|syevd|heevd|geev', target))
+    return op.in_control and (op.name == "stablehlo.cholesky" or bool(re.search(_FACTORIZATIONS, target)))
+
+
+def cholesky_or_solve_beyond_float32(op: Operation) -> bool:
+    return op.name in ("stablehlo.cholesky", "stablehlo.triangular_solve") and op.results[0].dtype != "float32"
 
 
 def _is_one_of(body: tuple[str, ...], names: set[str]) -> bool:

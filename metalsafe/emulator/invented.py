@@ -1,19 +1,15 @@
 """Defects that no real plugin is known to have, for testing what survives an unknown one."""
 
-import ctypes
 import os
 import sys
 import time
 from typing import Any
 
 import jax
-import numpy as np
-from jax._src import callback
 from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
 from jax._src.lib.mlir.dialects import hlo
 
-from . import stablehlo
+from . import host_calls, stablehlo
 from .settings import Fault
 
 
@@ -29,7 +25,7 @@ def fail_to_compile(faults: dict[str, Fault]) -> None:
         if fault == "abort":
             _abort()
         if fault == "hang":
-            time.sleep(3600)
+            _hang()
 
 
 def spoil_mps(program: str, faults: dict[str, Fault]) -> str:
@@ -47,28 +43,22 @@ def spoil_stablehlo(module: Any, faults: dict[str, Fault]) -> None:
             op.results[0].replace_all_uses_with(hlo.negate(op.operands[0]))
 
 
-def abort_when_run(module: Any, host_callbacks: list[Any]) -> list[Any]:
-    """Makes the program abort as it runs, perhaps after its dispatch has returned. Gives its new callbacks."""
-    ir = mlir.ir
-    with module.context, ir.Location.unknown(), ir.InsertionPoint.at_block_begin(stablehlo.main(module).entry_block):
-        if not hasattr(callback, "emit_python_callback"):
-            _register_abort()
-            mlir.custom_call("metalsafe_abort", result_types=[], operands=[], has_side_effect=True)
-            return host_callbacks
-        # This JAX may have no plain C custom calls, but it takes any Python function as a callback.
-        index = {"index": mlir.ir_attribute(np.uint64(len(host_callbacks)))}
-        target = "xla_ffi_python_cpu_callback"
-        mlir.custom_call(
-            target, result_types=[], operands=[], has_side_effect=True, backend_config=index, api_version=4
-        )
-        return [*host_callbacks, _abort]
+def stop_when_run(module: Any, faults: dict[str, Fault], host_callbacks: list[Any]) -> Any:
+    """A module that aborts or stalls as it runs, perhaps after its dispatch has returned, if a fault says so."""
+    for fault, stop in [("abort_running", _abort), ("hang_running", _hang)]:
+        if fault in faults.values():
+            module = stablehlo.copy(module)
+            host_calls.add(stablehlo.main(module).entry_block, stop, host_callbacks)
+    return module
 
 
-def _register_abort() -> None:
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    capsule = prototype(("PyCapsule_New", ctypes.pythonapi))
-    abort = capsule(ctypes.cast(ctypes.CDLL(None).abort, ctypes.c_void_p), b"xla._CUSTOM_CALL_TARGET", None)
-    xla_client.register_custom_call_target("metalsafe_abort", abort, platform="cpu", api_version=0)
+def refusal_when_run(faults: dict[str, Fault]) -> BaseException | None:
+    refused = [op for op, fault in faults.items() if fault == "reject_running"]
+    return jax.errors.JaxRuntimeError(f"INTERNAL: execution failed: unsupported {refused[0]}") if refused else None
+
+
+def _hang() -> None:
+    time.sleep(3600)
 
 
 def _abort() -> None:

@@ -12,18 +12,22 @@ from jax._src.lib import xla_client
 
 from . import backend, stablehlo
 from .errors import MacWouldCrash
-from .plugins import STAND_INS
+from .plugins import STAND_INS, Fails
 
 _put = xla_client.batched_device_put
 
 
-def check(plugin: str, module: Any) -> None:
-    """Raises if the program falls into one of the plugin's gaps."""
+def check(plugin: str, module: Any) -> BaseException | None:
+    """Raises if the plugin refuses to compile the program. Otherwise gives what running it raises, if anything."""
     found = [(gap, op) for op in stablehlo.operations(module) for gap in STAND_INS[plugin].gaps if gap.found_in(op)]
-    for gap, op in sorted(found, key=lambda pair: pair[0].crashes):  # a refused program never runs
-        if gap.crashes:
-            raise MacWouldCrash(f"{stablehlo.symbol(module)}: {plugin} crashes on {gap.what}")
-        raise jax.errors.JaxRuntimeError(f"UNIMPLEMENTED: {plugin} does not support {gap.what} (in {op.name})")
+    if not found:
+        return None
+    gap, op = min(found, key=lambda pair: pair[0].fails)
+    if gap.fails is Fails.BY_CRASHING:
+        return MacWouldCrash(f"{stablehlo.symbol(module)}: {plugin} crashes on {gap.what}")
+    if gap.fails is Fails.AT_FIRST_RUN:
+        return jax.errors.JaxRuntimeError(f"INTERNAL: {plugin} does not support {gap.what} (in {op.name})")
+    raise jax.errors.JaxRuntimeError(f"UNIMPLEMENTED: {plugin} does not support {gap.what} (in {op.name})")
 
 
 def add_lowerings(plugin: str, platform: str) -> None:

@@ -1,16 +1,25 @@
 """What the maintained plugins cannot do, by their own documents and source. docs/compatibility.md cites them."""
 
 import dataclasses
+import enum
 from collections.abc import Callable
 
 from . import gaps
+
+
+class Fails(enum.IntEnum):
+    """In the order in which a program meets them."""
+
+    TO_COMPILE = enum.auto()
+    AT_FIRST_RUN = enum.auto()  # and at every later one: the plugin translates an operation only as it runs it
+    BY_CRASHING = enum.auto()  # as it runs
 
 
 @dataclasses.dataclass(frozen=True)
 class Gap:
     what: str
     found_in: Callable[[gaps.Operation], bool]
-    crashes: bool = False
+    fails: Fails = Fails.TO_COMPILE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +44,11 @@ STAND_INS = {
             Gap("float64 or complex128", gaps.holding(gaps.DOUBLE)),
             _SUB_BYTE,
             Gap("a float of 8 bits or fewer", gaps.holding(gaps.TINY_FLOAT)),
-            Gap("a scatter of several operands", gaps.scatter_of_several),
-            Gap("a scatter with a custom body", gaps.custom_scatter),
-            Gap("a bitwise reduction", gaps.bitwise_reduction),
-            Gap("a custom reduction", gaps.custom_reduction),
-            Gap("a custom window reduction", gaps.custom_window),
+            Gap("a scatter of several operands", gaps.scatter_of_several, Fails.AT_FIRST_RUN),
+            Gap("a scatter with a custom body", gaps.custom_scatter, Fails.AT_FIRST_RUN),
+            Gap("a bitwise reduction", gaps.bitwise_reduction, Fails.AT_FIRST_RUN),
+            Gap("a custom reduction", gaps.custom_reduction, Fails.AT_FIRST_RUN),
+            Gap("a custom window reduction", gaps.custom_window, Fails.AT_FIRST_RUN),
         ),
         lowers=("eigh", "svd"),
         refused_buffers=f"{gaps.DOUBLE}|{gaps.SUB_BYTE}|{gaps.TINY_FLOAT}",
@@ -67,10 +76,13 @@ STAND_INS = {
         "0.9.7",
         (
             Gap("float64 or complex128", gaps.holding(gaps.DOUBLE)),
-            Gap("an empty array", gaps.empty_array),
-            Gap("a complex convolution", gaps.complex_convolution),
-            Gap("a complex sort", gaps.complex_sort, crashes=True),
-            Gap("QR, SVD, eigh or eig inside a loop", gaps.decomposition_in_loop, crashes=True),
+            Gap("an empty array", gaps.empty_array, Fails.AT_FIRST_RUN),
+            Gap("a complex convolution", gaps.complex_convolution, Fails.AT_FIRST_RUN),
+            Gap("a complex sort", gaps.complex_sort, Fails.BY_CRASHING),
+            Gap("a factorization inside a loop or a cond", gaps.factorization_in_control_flow, Fails.AT_FIRST_RUN),
+            Gap(
+                "a Cholesky or triangular solve of this type", gaps.cholesky_or_solve_beyond_float32, Fails.AT_FIRST_RUN
+            ),
         ),
         lowers=("eigh", "svd", "eig", "schur"),
     ),

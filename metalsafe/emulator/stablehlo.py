@@ -11,6 +11,7 @@ from jax._src.interpreters import mlir
 from .gaps import Operation, Tensor
 
 _SPELLED = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}
+_CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
 _KINDS = {"f": "float", "i": "int", "ui": "uint"}
 
 
@@ -24,8 +25,22 @@ def symbol(op: Any) -> str:
     return str(op.operation.attributes["sym_name"]).strip('"')
 
 
+def functions(module: Any) -> dict[str, Any]:
+    return {symbol(op): op for op in module.body.operations if op.operation.name == "func.func"}
+
+
 def main(module: Any) -> Any:
-    return next(op for op in module.body.operations if symbol(op) == "main")
+    return functions(module)["main"]
+
+
+def target(op: Any) -> str:
+    """What a custom call calls; "" for any other operation."""
+    return op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
+
+
+def copy(module: Any) -> Any:
+    """JAX keeps a module and may compile or print it again, so the stand-in changes only copies."""
+    return mlir.ir.Module.parse(mlir.module_to_bytecode(module), module.context)
 
 
 def signature(module: Any) -> tuple[list[jax.ShapeDtypeStruct], list[jax.ShapeDtypeStruct]]:
@@ -43,26 +58,26 @@ def nested(op: Any) -> Iterator[Any]:
 
 def operations(module: Any) -> Iterator[Operation]:
     """All that `main` can reach, after one named "arguments" whose results are the program's arguments."""
-    functions = {symbol(op): op for op in module.body.operations}
-    yield Operation("arguments", results=tuple(map(_tensor, functions["main"].type.inputs)))
-    pending = [(op, False) for op in _children(functions["main"])]
+    known = functions(module)
+    yield Operation("arguments", results=tuple(map(_tensor, known["main"].type.inputs)))
+    pending = [(op, False) for op in _children(known["main"])]
     seen = set()
     while pending:
-        op, in_loop = pending.pop()
-        described = _describe(op, in_loop)
+        op, in_control = pending.pop()
+        described = _describe(op, in_control)
         yield described
-        pending += [(inner, in_loop or op.name == "stablehlo.while") for inner in _children(op)]
+        pending += [(inner, in_control or op.name in _CONTROL_FLOW) for inner in _children(op)]
         callee = described.attributes.get("callee") or described.attributes.get("decomposition")
-        if callee and (callee, in_loop) not in seen:
-            seen.add((callee, in_loop))
-            pending += [(inner, in_loop) for inner in _children(functions[callee.strip('@"')])]
+        if callee and (callee, in_control) not in seen:
+            seen.add((callee, in_control))
+            pending += [(inner, in_control) for inner in _children(known[callee.strip('@"')])]
 
 
 def _children(op: Any) -> list[Any]:
     return [inner.operation for region in op.regions for block in region for inner in block]
 
 
-def _describe(op: Any, in_loop: bool) -> Operation:
+def _describe(op: Any, in_control: bool) -> Operation:
     names = ("callee", "decomposition", "call_target_name", "unique_indices", "algorithm")  # never a large constant
     return Operation(
         op.name,
@@ -70,7 +85,7 @@ def _describe(op: Any, in_loop: bool) -> Operation:
         tuple(_tensor(value.type) for value in op.results),
         {name: str(op.attributes[name]) for name in names if name in op.attributes},
         tuple(inner.name for inner in _children(op) if inner.name != "stablehlo.return"),
-        in_loop,
+        in_control,
         of_constants=all(_is_constant(value) for value in op.operands),
     )
 

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,9 @@ PROGRAMS = {
     "complex convolution": (lambda m: jnp.convolve(m[0], m[1]), M + 1j),
     "qr in a loop": (in_loop(lambda m: abs(jnp.linalg.qr(m)[1])), M),
     "eigh in a loop": (in_loop(lambda m: m + jnp.linalg.eigvalsh(m)), M),
+    "cholesky in a cond": (lambda m: lax.cond(m[0, 0] > 0, jnp.linalg.cholesky, jnp.negative, m), M),
+    "triangular solve in a loop": (in_loop(lambda m: lax.linalg.triangular_solve(m, m + 1)), M),
+    "complex cholesky": (jnp.linalg.cholesky, M + 0j),
     "empty": (lambda m: m[:0], M),
 }
 PROGRAMS_WITH_X64 = {
@@ -68,32 +72,42 @@ TRANSFERS = {
 FLOAT64 = ["float64 argument", "float64 inside"]
 EXPECTED = {
     "jax-mps": {
-        "refused": [
-            *["eig", "callback", "int4", "float8", "bitwise reduction", "custom reduction", "custom window"],
-            *["custom scatter", *FLOAT64, *TRANSFERS],
-        ],
+        "refused": ["eig", "callback", "int4", "float8", *FLOAT64, *TRANSFERS],
+        "refused as it runs": ["bitwise reduction", "custom reduction", "custom window", "custom scatter"],
     },
     "metaljax": {"refused": FLOAT64, "differs": list(TRANSFERS)},
     "jax-graft": {
         "refused": ["eig", "int4", "int8 matmul", "complex scatter multiply", "rng_uniform", *FLOAT64, "int64 scatter"],
     },
     "applejax": {
-        "refused": ["callback", "complex convolution", "empty", *FLOAT64],
-        "crashes": ["complex sort", "qr in a loop", "eigh in a loop"],
+        "refused": ["callback", *FLOAT64],
+        "refused as it runs": [
+            *["complex convolution", "qr in a loop", "eigh in a loop", "cholesky in a cond", "complex cholesky"],
+            "empty",
+        ],
+        "crashes": ["complex sort"],
     },
 }
 
 
-def outcome(compute, expected, tolerance):
+def outcome(prepare, expected, tolerance):
+    """`prepare` gives the function that computes."""
+    refused = "refused"
     try:
+        compute = prepare()
+        refused = "refused as it runs"
         result = compute()
     except MacWouldCrash:
         return "crashes"
     except Exception as error:
         known = ("does not support", "not found for platform", "not supported on", "only implemented on the CPU")
-        return "refused" if any(text in str(error) for text in known) else repr(error)
+        return refused if any(text in str(error) for text in known) else repr(error)
     assert backend.holds(result)
     return "right" if np.allclose(result, expected, rtol=tolerance, atol=0) else "differs"
+
+
+def compiled(function, argument):
+    return partial(jax.jit(function).lower(argument).compile(), argument)
 
 
 def outcomes():
@@ -102,10 +116,10 @@ def outcomes():
             with backend.enable_x64(x64):
                 with jax.default_device(jax.devices("cpu")[0]):
                     expected = jax.jit(function)(argument)
-                yield name, outcome(lambda f=function, x=argument: jax.jit(f)(x), expected, 1e-5)
+                yield name, outcome(partial(compiled, function, argument), expected, 1e-5)
     for name, transfer in TRANSFERS.items():
         with backend.enable_x64(True):
-            yield name, outcome(transfer, TENTH, 0)
+            yield name, outcome(lambda transfer=transfer: transfer().block_until_ready, TENTH, 0)
 
 
 @pytest.mark.parametrize(
