@@ -1,0 +1,4 @@
+#pragma once
+
+// Makes the plugin print each MPS module that it produces, whole. Only printing changes.
+void switch_on_dump(void);
