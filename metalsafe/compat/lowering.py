@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from metalsafe.compat import names
+from metalsafe.compat import names, provenance
 from metalsafe.compat.arrays import put, sharding_of
 from metalsafe.compat.jaxprs import plain_tracing
 from metalsafe.compat.names import UNSPECIFIED, parameter_names
@@ -16,7 +16,7 @@ from metalsafe.system.plugins import JAX_METAL
 
 def lower_with(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any:
     """JAX's own lowering, past the hook."""
-    return names.resolve_and_lower(arguments, jaxpr=jaxpr, **options)
+    return provenance.lowered(provenance.Origin.OURS, names.resolve_and_lower, arguments, jaxpr=jaxpr, **options)
 
 
 @functools.cache
@@ -91,10 +91,13 @@ def compile_text(text: str, device: Any) -> Callable[[Sequence[Any]], list[Any]]
         module = names.ir.Module.parse(text)
     options = names.compiler.get_compile_options(1, 1, np.array([[device.id]]))
     compile_module = names.compiler.compile_or_get_cached  # looked up now, since a stand-in replaces it
-    extra = {}
-    if "executable_devices" in parameter_names(compile_module):
-        extra["executable_devices"] = sharding_of(device)._internal_device_list
-    executable = compile_module(device.client, module, np.array([device]), options, [], **extra)
+    known = {"backend": device.client, "computation": module, "compile_options": options, "host_callbacks": []}
+    known |= {
+        "devices": np.array([device]),
+        "executable_devices": getattr(sharding_of(device), "_internal_device_list", None),
+    }
+    with provenance.vouching():
+        executable = compile_module(**{name: known[name] for name in parameter_names(compile_module) if name in known})
 
     def run(arguments: Sequence[Any]) -> list[Any]:
         results = executable.execute_sharded([put(argument, device) for argument in arguments])
