@@ -46,6 +46,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'metalsafe' has no attribute {name!r}")
+    importlib.import_module("jax")  # first, since under METALSAFE=1 its import ends by importing modules of ours
     globals()[name] = found = getattr(importlib.import_module(f"metalsafe.{_MODULES.get(name, 'api')}"), name)
     return found
 

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import runpy
+import signal
 import sys
 import traceback
 from types import FrameType
@@ -13,6 +14,7 @@ from . import build, settings
 from .errors import EmulatorError, MacWouldCrash
 
 WOULD_CRASH, CANNOT_EMULATE = 3, 4  # exit statuses; argparse's for a bad option is 2
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGTRAP)
 
 
 def main(argv: list[str]) -> int:
@@ -28,6 +30,10 @@ def main(argv: list[str]) -> int:
         chosen = settings.choose(options.plugin, options.macos, options.depth, dict(options.fault), options.chip)
     except ValueError as error:
         parser.error(str(error))
+    if chosen.depth == "runtime":
+        return _run_on_runtime(parser, options, chosen)
+    if options.extras:
+        parser.error("--with needs --depth runtime")
     try:
         _prepare(chosen)
     except RuntimeError as error:
@@ -49,6 +55,14 @@ def _parser() -> argparse.ArgumentParser:
         type=_fault,
         metavar="OP=HOW",
         help=f"invent a defect, as in mps.sin=abort; HOW is one of {', '.join(get_args(settings.Fault))}",
+    )
+    parser.add_argument(
+        "--with",
+        action="append",
+        default=[],
+        dest="extras",
+        metavar="PACKAGE",
+        help="at depth runtime, fetch this package for arm64 too, as in orjson or jax==0.7.2",
     )
     parser.add_argument("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
     parser.add_argument("script")
@@ -109,6 +123,32 @@ def _run(script: str, is_module: bool, arguments: list[str], chosen: settings.Se
     return 0
 
 
+def _run_on_runtime(parser: argparse.ArgumentParser, options: argparse.Namespace, chosen: settings.Settings) -> int:
+    from .runtime import session
+
+    arguments = [*(["-m"] if options.module else ["--"]), options.script, *options.arguments]
+    try:
+        with session.start(chosen, options.extras) as started:
+            status = started.run(arguments)
+            programs, runs = started.counts()
+    except ValueError as error:
+        parser.error(str(error))
+    except EmulatorError as error:
+        _say(str(error))
+        return CANNOT_EMULATE
+    if crashed := -status in _CRASHES:
+        _say(f"on a Mac this would kill the process ({signal.Signals(-status).name})")
+    title = f"the runtime of {chosen.plugin} {chosen.version} on macOS {chosen.macos}, with JAX {started.jax}"
+    _say(f"{title}\n  GPU ({chosen.platform}): {_counted(programs, 'program')}, {_counted(runs, 'run')}")
+    if status < 0:
+        return WOULD_CRASH if crashed else 128 - status
+    return CANNOT_EMULATE if status == session.HOST_GAP else status
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def _is_launcher(frame: FrameType) -> bool:
     return frame.f_globals is globals() or frame.f_globals is vars(runpy)
 
@@ -132,7 +172,7 @@ def _summary(chosen: settings.Settings) -> str:
     for label, platform in [(f"GPU ({chosen.platform})", chosen.platform), ("CPU", "cpu")]:
         flops = [program.flops for program in programs if program.platform == platform]
         share = f" ({sum(flops) / total:.0%})" if total else ""
-        lines.append(f"  {label}: {len(flops)} program{'s' * (len(flops) != 1)}, {sum(flops):,.0f} flops{share}")
+        lines.append(f"  {label}: {_counted(len(flops), 'program')}, {sum(flops):,.0f} flops{share}")
     return "\n".join(lines)
 
 

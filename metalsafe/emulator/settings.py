@@ -21,9 +21,15 @@ JAX_METAL = "jax-metal"
 PLUGINS = (JAX_METAL, *STAND_INS)
 OLDEST_MACOS, USUAL_MACOS = 14, 15
 
-Depth = Literal["values", "compile", "nothing"]
-Fault = Literal["reject", "abort", "abort_running", "hang", "wrong"]
+Depth = Literal["values", "compile", "nothing", "runtime"]
+Fault = Literal["reject", "abort", "abort_running", "hang", "wrong", "reject_running", "hang_running"]
 
+_NEVER_FIRE: dict[Depth, tuple[Fault, ...]] = {
+    "values": (),
+    "compile": ("wrong",),
+    "nothing": get_args(Fault),
+    "runtime": ("reject", "reject_running"),  # MPSGraph, whose part the faults take there, can report no error
+}
 _SITE = Path(__file__).parent / "site"  # holds only the module by which JAX finds the stand-in
 _DISTRIBUTIONS = build.CACHE / "distributions"
 
@@ -50,6 +56,10 @@ class Settings:
         return installation.OLDEST_PLUGIN if self.plugin == JAX_METAL else STAND_INS[self.plugin].version
 
     @property
+    def macos_text(self) -> str:
+        return f"{self.macos}.5"
+
+    @property
     def needs_host(self) -> bool:
         return self.plugin == JAX_METAL and self.depth != "nothing"
 
@@ -69,12 +79,14 @@ def choose(
         macos = max(USUAL_MACOS, plugins.PLUGINS[plugin].macos[0])
     if not isinstance(macos, int) or macos < OLDEST_MACOS:
         raise ValueError(f"macos={macos!r} is not valid: use a major version, {OLDEST_MACOS} or later")
+    if depth == "runtime" and plugin != JAX_METAL:
+        raise ValueError(f"depth 'runtime' runs Apple's jax-metal, and not {plugin}: use depth 'values'")
     example = "mps.sin" if plugin == JAX_METAL else "stablehlo.sine"
     for op, fault in (faults or {}).items():
         _require(f"the fault for {op}", fault, get_args(Fault))
         if not op.startswith(("mps.", "scf.") if plugin == JAX_METAL else ("stablehlo.", "chlo.")):
             raise ValueError(f"{op!r} is not an operation of {plugin}: use a name such as {example}")
-        if depth == "nothing" or (fault == "wrong" and depth != "values"):
+        if fault in _NEVER_FIRE[depth]:
             raise ValueError(f"the fault {op}={fault} would never fire at depth {depth!r}: use depth 'values'")
     return Settings(plugin, macos, depth, dict(faults or {}), _generation(chip))
 
@@ -94,21 +106,28 @@ def inherited() -> Settings | None:
     return choose(**json.loads(text)) if text else None
 
 
+def variables(settings: Settings) -> dict[str, str]:
+    """The environment variables by which a child process inherits these settings."""
+    chip = f"Apple M{settings.chip}" if settings.chip else ""
+    return {VARIABLE: json.dumps(dataclasses.asdict(settings)), installation.EMULATED_PROCESSOR: chip}
+
+
 def announce(settings: Settings) -> None:
     """Makes this process and its children look like that Mac, and lets JAX find the stand-in as it finds a plugin."""
+    if settings.depth == "runtime":
+        raise ValueError("depth 'runtime' needs an arm64 Python: use `metalsafe run --emulate --depth runtime`")
     folders = [str(_SITE)] if settings.plugin == JAX_METAL else [str(_SITE), str(_distribution(settings))]
 
     def others(paths: list[str]) -> list[str]:
         return [path for path in paths if path not in folders and Path(path).parent != _DISTRIBUTIONS]
 
-    os.environ[VARIABLE] = json.dumps(dataclasses.asdict(settings))
+    os.environ.update(variables(settings))
     python_path = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     os.environ["PYTHONPATH"] = os.pathsep.join(others(python_path) + folders)
     sys.path[:] = others(sys.path) + folders
     importlib.invalidate_caches()
     installation.installed.cache_clear()
-    platform.mac_ver = lambda *_: (f"{settings.macos}.5", ("", "", ""), "arm64")  # type: ignore[assignment]
-    installation.processor_name = lambda: f"Apple M{settings.chip}" if settings.chip else ""  # type: ignore[assignment]
+    platform.mac_ver = lambda *_: (settings.macos_text, ("", "", ""), "arm64")  # type: ignore[assignment]
 
 
 def _distribution(settings: Settings) -> Path:

@@ -18,6 +18,7 @@ from metalsafe.system.plugins import JAX_METAL, PLUGINS
 assert JAX_METAL.jax and JAX_METAL.version
 OLDEST_JAX, NEWEST_JAX = JAX_METAL.jax
 OLDEST_PLUGIN = JAX_METAL.version
+EMULATED_PROCESSOR = "METALSAFE_EMULATOR_PROCESSOR"  # the variable by which the emulator names its chip
 UPDATE_MACOS = "softwareupdate --fetch-full-installer"
 
 _WORKING_SET = (f"jax=={NEWEST_JAX}", f"jaxlib=={NEWEST_JAX}", f"jax-metal=={OLDEST_PLUGIN}")
@@ -68,11 +69,10 @@ def chip() -> int | None:
     return int(match[1]) if match else None
 
 
-@functools.cache
 def processor_name() -> str:
     """What a Mac calls its processor, such as "Apple M2 Pro". It is empty on other machines."""
-    if sys.platform != "darwin":
-        return ""
+    if EMULATED_PROCESSOR in os.environ or sys.platform != "darwin":
+        return os.environ.get(EMULATED_PROCESSOR, "")
     name, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
     ctypes.CDLL(None).sysctlbyname(b"machdep.cpu.brand_string", name, ctypes.byref(size), None, ctypes.c_size_t(0))
     return name.value.decode(errors="replace")

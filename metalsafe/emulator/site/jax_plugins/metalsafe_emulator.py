@@ -5,5 +5,5 @@ def initialize() -> None:
     from metalsafe.emulator import backend, device, settings
 
     chosen = settings.inherited()
-    if chosen and not backend.is_registered(chosen.platform):
+    if chosen and chosen.depth != "runtime" and not backend.is_registered(chosen.platform):
         device.install(**chosen.options)
