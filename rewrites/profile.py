@@ -6,7 +6,7 @@ from typing import Any
 from metalsafe.compat.primitives import has_lowering, has_own_lowering
 from metalsafe.ir.nodes import CALLBACKS, Op
 from metalsafe.reasons import Reason, Why
-from metalsafe.rewrites.registry import ANY, DEFECTS, Defect, Rule
+from metalsafe.rewrites.registry import ANY, DEFECTS, Defect, Release, Rule
 from metalsafe.rewrites.support import Condition, Support, always
 
 # JAX's generic lowering of these fails, or is an iteration that no GPU should run.
@@ -14,19 +14,24 @@ _NEED_OWN_LOWERING = frozenset({"eig", "eigh", "svd", "schur", "hessenberg", "tr
 
 
 class Profile:
-    """One plugin on one macOS, with the user's choices and what the selftest found."""
+    """One plugin on one Mac, with the user's choices and what the selftest found.
+
+    A macOS or a chip that is not known has every defect, and a major version alone those of its first release.
+    """
 
     def __init__(
         self,
         support: Support,
-        macos: int | None = None,
+        macos: int | Release | None = None,
         *,
+        chip: int | None = None,
         disabled_rules: frozenset[str] = frozenset(),
         failed_rules: frozenset[str] = frozenset(),
         seen_defects: frozenset[str] = frozenset(),
         narrows: bool = False,
     ) -> None:
-        self.support, self.plugin, self.macos = support, support.plugin, macos
+        self.support, self.plugin = support, support.plugin
+        self.macos, self.chip = (macos,) if isinstance(macos, int) else macos, chip
         self.failed_rules, self.narrows = failed_rules, narrows
         # The user's own come first, so that they can replace a built-in rule.
         defects = sorted(DEFECTS.values(), key=lambda defect: not defect.everywhere)
@@ -40,7 +45,7 @@ class Profile:
         if defect.everywhere:
             return True
         listed = self.support.defects is None or defect.name in self.support.defects
-        return listed and not (defect.until_macos and self.macos and self.macos >= defect.until_macos)
+        return listed and defect.macs.include(self.macos, self.chip)
 
     def _defects_of(self, operation: str, finishing: bool) -> list[Defect]:
         def kinds(defect: Defect) -> set[str]:

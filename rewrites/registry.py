@@ -6,6 +6,7 @@ that avoids one defect. An operation that has a defect and no rule that accepts 
 
 import dataclasses
 import difflib
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ Evidence = Literal["mac", "compiler", "none"]
 # array: an array function. structure: a function of the pass and the operation, for loops and branches.
 # finish: the same, on the program after all other rules. carrier: a `Carrier` class, for an element type.
 Kind = Literal["array", "structure", "finish", "carrier"]
+Release = tuple[int, ...]  # of macOS: (15,) or (15, 2)
 ANY = "*"  # as the name of an operation: all of them
 
 
@@ -34,8 +36,36 @@ class Match:
 
 
 class Example:
-    def __init__(self, function: Callable[..., Any], *arguments: Any, x64: bool = False) -> None:
-        self.function, self.arguments, self.x64 = function, arguments, x64
+    """A function and its arguments. A large argument is given as a function that makes it, so that importing is quick.
+
+    `memory` is the bytes that the example may take on a GPU, if that is much.
+    """
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any, x64: bool = False, memory: int = 0) -> None:
+        self.function, self._arguments, self.x64, self.memory = function, arguments, x64, memory
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return tuple(argument() if callable(argument) else argument for argument in self._arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class Macs:
+    """The Macs that have a defect. Each range has its first member and lacks its `until`. A chip is 2 for M2."""
+
+    since_macos: Release = ()
+    until_macos: Release | None = None
+    since_chip: int = 0
+    until_chip: int | None = None
+
+    def include(self, macos: Release | None, chip: int | None) -> bool:
+        """What is unknown may be in the range."""
+        early = (macos and macos < self.since_macos) or (chip and chip < self.since_chip)
+        late = macos and self.until_macos and macos >= self.until_macos
+        return not (early or late or (chip and self.until_chip and chip >= self.until_chip))
+
+
+EVERY_MAC = Macs()
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,7 +75,7 @@ class Defect:
     condition: Callable[[Op], Any]
     symptom: str  # completes "jax-metal ...", and is the reason that the user reads after a fallback
     source: str
-    until_macos: int | None = None  # the first major version that does not have it
+    macs: Macs = EVERY_MAC
     modelled: bool = True  # whether the emulator shows it
     everywhere: bool = False  # the user's own, which every plugin is taken to have
     rules: list["Rule"] = dataclasses.field(default_factory=list)
@@ -58,6 +88,7 @@ class Rule:
     defect: Defect
     kind: Kind
     evidence: Evidence
+    family: str  # the heading that it is listed under; empty for the user's own
     group: str | None
     optional: bool
     again: bool
@@ -76,14 +107,14 @@ _lock = threading.Lock()
 
 
 def defect(
-    *operations: str, symptom: str, source: str, until_macos: int | None = None, modelled: bool = True
+    *operations: str, symptom: str, source: str, macs: Macs = EVERY_MAC, modelled: bool = True
 ) -> Callable[[Callable[[Op], Any]], Defect]:
     """Declares a defect of jax-metal. The function says whether an operation has it, with a bool or a `Match`."""
 
     def register(condition: Callable[[Op], Any]) -> Defect:
         if condition.__name__ in DEFECTS:
             raise ValueError(f"there is already a defect named {condition.__name__}")
-        found = Defect(condition.__name__, operations, condition, symptom, source, until_macos, modelled)
+        found = Defect(condition.__name__, operations, condition, symptom, source, macs, modelled)
         DEFECTS[found.name] = found
         return found
 
@@ -102,6 +133,7 @@ def rule(
     again: bool = False,
     example: Example | None = None,
     near_miss: Example | None = None,
+    family: str = "",
 ) -> Callable[[F], F]:
     """Replaces an operation on the GPU by an equal array function.
 
@@ -126,9 +158,8 @@ def rule(
             if title in RULES:
                 raise ValueError(f"there is already a rule named {title}")
             cured = target if isinstance(target, Defect) else _own_defect(title, target, when)
-            new = Rule(
-                title, function, cured, kind, evidence, group, optional, again, example, near_miss, _keywords(function)
-            )
+            traits = kind, evidence, family, group, optional, again
+            new = Rule(title, function, cured, *traits, example, near_miss, _keywords(function))
             RULES[title] = new
             cured.rules.append(new)
         if cured.everywhere:
@@ -138,6 +169,11 @@ def rule(
     if not isinstance(target, Defect):
         _operation_names(target)  # a bare @rule fails here, where the mistake is
     return register
+
+
+def rules_of(family: str) -> Callable[..., Callable[[F], F]]:
+    """The decorator `rule` for a file of built-in rules."""
+    return functools.partial(rule, family=family)
 
 
 def _operation_names(target: Any) -> tuple[str, ...]:

@@ -10,7 +10,9 @@ from metalsafe.ir.nodes import Block, Op
 from metalsafe.reasons import Reason
 from metalsafe.rewrites.carriers.carry import Carrier, Carry, instance
 from metalsafe.rewrites.carriers.narrowing import Float64AsFloat32
+from metalsafe.rewrites.carriers.order import CARRIERS
 from metalsafe.rewrites.profile import Profile
+from metalsafe.rewrites.registry import Rule
 from metalsafe.rewrites.rewriter import Firing, Rewriter
 
 
@@ -49,9 +51,12 @@ def repair(block: Block, profile: Profile) -> Repair:
     return Repair(block, carriers, firings, blocked)
 
 
-def carriers_of(profile: Profile) -> list[tuple[Any, Carrier]]:
-    narrowing = [(None, instance(Float64AsFloat32))] if profile.narrows else []
-    return narrowing + [(rule, instance(rule.function)) for rule in profile.carrier_rules()]
+def carriers_of(profile: Profile) -> list[tuple[Rule | None, Carrier]]:
+    """Those that are in use, each with its rule. Narrowing has none."""
+    rules: dict[Any, Rule | None] = {rule.function: rule for rule in profile.carrier_rules()}
+    if profile.narrows:
+        rules[Float64AsFloat32] = None
+    return [(rules[carrier], instance(carrier)) for carrier in CARRIERS if carrier in rules]
 
 
 def part_dtypes(dtype: Any, carriers: Sequence[Carrier]) -> list[Any]:

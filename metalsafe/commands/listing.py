@@ -1,15 +1,23 @@
 """The built-in rules as text for a terminal, and as the page docs/rules.md."""
 
 import itertools
+import operator
 import re
 import textwrap
 from collections.abc import Iterator
 
-from metalsafe.rewrites.registry import DEFECTS, Defect, Rule
+from metalsafe.rewrites.registry import DEFECTS, Defect, Macs, Release, Rule
 from metalsafe.rewrites.rules.library import RULES
 
 _EVIDENCE = {"mac": "reported to work on a Mac", "compiler": "passes the compiler and the model", "none": "untested"}
 _M3 = "https://github.com/nenasedk/jax-metal"
+_REPOSITORIES = {
+    "jax": "jax-ml/jax",
+    "pytorch": "pytorch/pytorch",
+    "applejax": "danielpcox/applejax",
+    "coreai-onnx": "devin-lai/coreai-onnx",
+    "TabPFN": "PriorLabs/TabPFN",
+}
 _PREAMBLE = f"""\
 # Rules
 
@@ -19,22 +27,44 @@ an equal one that does not. `METALSAFE_DISABLE` takes the names of rules and of 
 
 | Column | Meaning |
 | --- | --- |
-| Source | Where the defect was seen. `jax#N` is a report in JAX's tracker. M3 is the notes of [jax-metal-shim]({_M3}), from one M3 under macOS 26. `compiler` is the plugin's own compiler, in the [emulator](emulator.md). |
+| Source | Where the defect was seen. `jax#N` and `pytorch#N` are reports in those projects' trackers. M3 is the notes of [jax-metal-shim]({_M3}), from one M3 under macOS 26. `compiler` is the plugin's own compiler, in the [emulator](emulator.md). |
 | Evidence | `mac`: the source reports that a formulation of this kind worked on a Mac. `compiler`: the plugin's compiler accepts it, and the model of the GPU gives the CPU's result. metalsafe's own code for a rule has only ever run on the emulator. |
 
-A rule marked *optional* is a choice: the [cost model](placement.md) may prefer the CPU."""  # noqa: E501
+| Mark | Meaning |
+| --- | --- |
+| *optional* | The rule is a choice: the [cost model](placement.md) may prefer the CPU. |
+| *not modelled* | The emulator does not show the defect. The tests check that the rule keeps the result, but cannot check that it is needed or that it helps. |
+| *before M3*, *from macOS 27* and so on | Only those Macs get the rule. A Mac whose chip or macOS metalsafe cannot tell gets it too. |
+
+**That jax-metal has a defect from PyTorch, applejax, TabPFN or coreai-onnx is inferred.** Those projects met it on real Macs
+in MPSGraph, the part of macOS that also runs jax-metal's programs, and the plugin's compiler emits the same MPSGraph
+operation. Nobody has reported it for jax-metal itself. `metalsafe selftest` runs each rule's example with and without
+the rule, and so confirms or refutes it on your Mac. [Limits](limits.md) lists what no rule can reach."""  # noqa: E501
 
 
 def _families() -> Iterator[tuple[str, list[Rule]]]:
-    def family(rule: Rule) -> str:
-        return rule.function.__module__.split(".")[3].replace("_", " ")
-
+    family = operator.attrgetter("family")
     built_in = sorted((rule for rule in RULES.values() if not rule.defect.everywhere), key=family)
     return ((name, list(rules)) for name, rules in itertools.groupby(built_in, family))
 
 
 def _tags(rule: Rule) -> list[str]:
-    return [*([f"group {rule.group}"] if rule.group else []), *(["optional"] if rule.optional else [])]
+    tags = {f"group {rule.group}": rule.group, "optional": rule.optional, "not modelled": not rule.defect.modelled}
+    macs = _macs(rule.defect.macs)
+    return [tag for tag, applies in {**tags, macs: macs}.items() if applies]
+
+
+def _macs(macs: Macs) -> str:
+    def macos(release: Release | None) -> str:
+        return "macOS " + ".".join(map(str, release or ()))
+
+    limits = {
+        f"from {macos(macs.since_macos)}": macs.since_macos,
+        f"before {macos(macs.until_macos)}": macs.until_macos,
+        f"from M{macs.since_chip}": macs.since_chip,
+        f"before M{macs.until_chip}": macs.until_chip,
+    }
+    return " and ".join(text for text, limit in limits.items() if limit)
 
 
 def _incurable() -> list[Defect]:
@@ -65,14 +95,17 @@ def _row(*cells: str) -> str:
 
 
 def _linked(source: str) -> str:
-    return re.sub(r"jax#(\d+)", r"[jax#\1](https://github.com/jax-ml/jax/issues/\1)", source)
+    def link(found: re.Match[str]) -> str:
+        return f"[{found[0]}](https://github.com/{_REPOSITORIES[found[1]]}{f'/issues/{found[2]}' if found[2] else ''})"
+
+    return re.sub(rf"(?<![\w/-])({'|'.join(_REPOSITORIES)})(?:#(\d+))?", link, source)
 
 
 def as_markdown() -> str:
     lines = [_PREAMBLE]
     for family, rules in _families():
         lines += [
-            f"\n## {family.capitalize()}\n",
+            f"\n## {family}\n",
             _row("Rule", "What it does", "Without it, jax-metal", "Source", "Evidence"),
         ]
         lines.append(_row(*["---"] * 5))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from . import sizes
 from .mps.parse import Block, Op, Type, parse
 
 _MOVES = {"mps.reshape", "mps.expand_dims", "mps.squeeze", "mps.broadcast_to", "mps.permute", "mps.identity"}
@@ -24,6 +25,7 @@ def _in_block(block: Block, types: dict[str, Type], makers: dict[str, Op], macos
     types, makers = dict(types), dict(makers)
     for op in block.ops:
         yield from _in_op(op, types, makers, macos, in_loop)
+        yield from sizes.in_op(op, macos)
         is_loop = op.name == "scf.while"
         argument_types = [[types[name] for name in op.operands], op.types] if is_loop else [[], []]
         for inner, inner_types in zip(op.blocks, argument_types):

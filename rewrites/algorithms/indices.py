@@ -23,6 +23,14 @@ def scatter_window(numbers: Any, rank: int, updates_shape: Sequence[int]) -> tup
     return tuple(1 if axis in single else next(sizes) for axis in range(rank))
 
 
+def at_targets(x: Any, indices: Any, updates_shape: Sequence[int], numbers: Any, mode: Any, fill: Any = None) -> Any:
+    """For each update, the element of `x` that a scatter would hit, or `fill` if it is dropped."""
+    window = scatter_window(numbers, x.ndim, updates_shape)
+    mode = "clip" if mode == lax.GatherScatterMode.CLIP else "fill"
+    # The fields of the two kinds of dimension numbers correspond, in order.
+    return lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), window, mode=mode, fill_value=fill)
+
+
 def last_starts(shape: Sequence[int], window: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     """Along each of these axes, the last position at which the window fits."""
     return tuple(shape[axis] - window[axis] for axis in axes)

@@ -15,8 +15,10 @@ from metalsafe.ir.folding import MOVES
 from metalsafe.ir.nodes import Op, is_float, limits
 from metalsafe.ir.tracing import trace
 from metalsafe.rewrites.carriers.carry import Carrier, Parts
-from metalsafe.rewrites.registry import ANY, Example, defect, rule
+from metalsafe.rewrites.registry import ANY, Example, defect, rules_of
 from metalsafe.rewrites.samples import floats, ints
+
+rule = rules_of("Small types")
 
 
 def _names(text: str, prefix: str = "") -> frozenset[str]:

@@ -8,8 +8,10 @@ from jax import lax
 
 from metalsafe.ir.nodes import Op, Value, is_integer, limits
 from metalsafe.rewrites.algorithms.formulas import unsigned, width
-from metalsafe.rewrites.registry import Example, Match, defect, rule
+from metalsafe.rewrites.registry import Example, Match, defect, rules_of
 from metalsafe.rewrites.samples import array, ints
+
+rule = rules_of("Bits")
 
 # Up to this many elements, the plugin's compiler spends less on a shift than on a few other operations.
 QUICK_SHIFT = 1024

@@ -7,8 +7,10 @@ from jax import lax
 
 from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.ir.passes import Pass
-from metalsafe.rewrites.registry import Example, defect, rule
+from metalsafe.rewrites.registry import Example, defect, rules_of
 from metalsafe.rewrites.samples import array, floats, ints
+
+rule = rules_of("Bool updates")
 
 _ON_ZERO_AND_ONE = {
     "scatter": lax.scatter,

@@ -9,8 +9,10 @@ from jax import lax
 from metalsafe.ir.folding import MOVES
 from metalsafe.ir.nodes import Op, Value, limits
 from metalsafe.rewrites.algorithms.formulas import bits_of, unsigned, width
-from metalsafe.rewrites.registry import Example, Match, defect, rule
+from metalsafe.rewrites.registry import Example, Match, defect, rules_of
 from metalsafe.rewrites.samples import array, floats
+
+rule = rules_of("Casts")
 
 _BFLOAT16 = np.dtype(jnp.bfloat16)
 _FLOATS = (np.dtype(np.float16), _BFLOAT16, np.dtype(np.float32))

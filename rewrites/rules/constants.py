@@ -8,8 +8,10 @@ import numpy as np
 from jax import lax
 
 from metalsafe.ir.nodes import Op, Value, is_float, limits
-from metalsafe.rewrites.registry import Example, Match, defect, rule
+from metalsafe.rewrites.registry import Example, Match, defect, rules_of
 from metalsafe.rewrites.samples import array, floats
+
+rule = rules_of("Constants")
 
 _LARGE = 1 << 14  # elements, beyond which a literal slows the compiler
 _EXACT_IN_BFLOAT16 = 256

@@ -6,14 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from metalsafe.ir.folding import is_surely_computed
 from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.ir.passes import Pass
 from metalsafe.ir.scans import scan_as_loop
-from metalsafe.rewrites.registry import Example, Match, defect, rule
+from metalsafe.rewrites.registry import Example, Macs, Match, defect, rules_of
 from metalsafe.rewrites.samples import floats
 
+rule = rules_of("Control flow")
 
-@defect("scan", symptom="segfaults on a scan over `xs` before macOS 15", source="jax#20750", until_macos=15)
+
+@defect(
+    "scan", symptom="segfaults on a scan over `xs` before macOS 15", source="jax#20750", macs=Macs(until_macos=(15,))
+)
 def scan_over_xs(op: Op) -> bool:
     return len(op.inputs) > op.params["carries"] and op.params["length"] > op.params["unroll"]
 
@@ -46,25 +51,12 @@ def barrier_per_operand(*operands: Any) -> list[Any]:
     return [lax.optimization_barrier(x) for x in operands]
 
 
-# No compiler can tell that their result equals some other value, unless their operands are constants.
-_OPAQUE = frozenset({
-    "optimization_barrier", "sin", "cos", "exp", "log", "sqrt", "rsqrt", "erf", "dot_general", "conv_general_dilated",
-})  # fmt: skip
-
-
-def _is_new(op: Op) -> bool:
-    """Whether the result is surely computed, not folded into an operand or a constant."""
-    if op.output.foldable or op.output.scalar is not None:
-        return False
-    if op.name in ("add", "sub", "mul", "div"):
-        neutral = (0,) if op.name in ("add", "sub") else (0, 1)
-        known = all(not x.foldable or (x.scalar is not None and x.scalar not in neutral) for x in op.inputs)
-        return known and op.inputs[0] is not op.inputs[1]
-    return op.name in _OPAQUE
-
-
 def _computes(block: Block, value: Value) -> bool:
-    return value.maker is not None and any(op is value.maker for op in reversed(block.ops)) and _is_new(value.maker)
+    return (
+        value.maker is not None
+        and any(op is value.maker for op in reversed(block.ops))
+        and is_surely_computed(value.maker)
+    )
 
 
 @defect(
@@ -105,7 +97,7 @@ def _surely_read(body: Block, unused: tuple[bool, ...]) -> set[Value]:
     read.update(new for new, old in zip(body.outputs, body.inputs) if new.maker and old in new.maker.inputs)
     for op in reversed(body.ops):
         moves = op.name in ("reshape", "squeeze", "convert_element_type", "broadcast_in_dim", "transpose")
-        if len(op.outputs) == 1 and op.output in read and (moves or (not op.blocks and _is_new(op))):
+        if len(op.outputs) == 1 and op.output in read and (moves or (not op.blocks and is_surely_computed(op))):
             read.update(op.inputs)
     return read
 

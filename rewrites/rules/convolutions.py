@@ -10,10 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from metalsafe.ir.folding import may_fold_to
 from metalsafe.ir.nodes import Op, is_float
-from metalsafe.rewrites.algorithms.axes import grouped, may_fold_to, padded, plain_defect, split_axis, strided
-from metalsafe.rewrites.registry import Example, Match, rule
+from metalsafe.rewrites.algorithms.axes import grouped, padded, split_axis, strided
+from metalsafe.rewrites.registry import Example, Match, rules_of
+from metalsafe.rewrites.rules.conditions import plain_defect
 from metalsafe.rewrites.samples import floats, ints
+
+rule = rules_of("Convolutions")
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 

@@ -17,11 +17,13 @@ from metalsafe.rewrites.algorithms.axes import (
     is_half,
     other_axes,
     padded_at_end,
-    plain_defect,
     split_axis,
 )
-from metalsafe.rewrites.registry import Example, Match, rule
+from metalsafe.rewrites.registry import Example, Match, rules_of
+from metalsafe.rewrites.rules.conditions import plain_defect
 from metalsafe.rewrites.samples import array, floats, ints
+
+rule = rules_of("Dots")
 
 _STACKED = (((2,), (1,)), ((0,), (0,)))
 # The type to which an algorithm rounds its operands, and that of its sums. XLA may keep more bits than it names.

@@ -11,47 +11,38 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metalsafe.ir.folding import MOVES
+from metalsafe.ir.folding import MOVES, survivors
 from metalsafe.ir.nodes import Op, Value, is_float
 from metalsafe.rewrites.algorithms.formulas import in_float32, polynomial
-from metalsafe.rewrites.registry import Defect, Example, Match, defect, rule
+from metalsafe.rewrites.registry import Defect, Example, Match, defect, rules_of
 from metalsafe.rewrites.samples import array, floats, ints
+
+rule = rules_of("Elementwise")
 
 LOG_2 = math.log(2)
 _HUGE = 2.0**30  # beyond it 1 is lost beside x, and well beyond it x * x overflows
 _TINY = array([3e-9, -2e-8, 5e-6])
 
-# Their result holds only values of their operand, and a compiler may drop them.
+# Their result holds only values of their operand.
 _KEEP_VALUES = MOVES | {"convert_element_type", "optimization_barrier"}
-# A compiler may drop these too: for a constant operand of 0 or 1, along an axis of one element, or in pairs.
-_MAY_FOLD = frozenset({
-    "add", "sub", "mul", "div", "pow", "integer_pow", "and", "or", "xor", "max", "min", "neg", "abs", "select_n",
-    "bitcast_convert_type", "concatenate", "pad", "gather", "sort", "reduce_sum", "reduce_prod", "reduce_max",
-    "reduce_min",
-})  # fmt: skip
 
 
-def _may_fold_to(op: Op) -> Value | None:
-    """The operand that may be all that is left of this operation."""
+def _all_that_is_left(op: Op) -> Value | None:
+    """The one operand that varies, if the rest of the operation may be folded away."""
+    left = survivors(op, suspected=True, barriers=True)
+    if op.name in _KEEP_VALUES:
+        return left[0]
     varying = {x for x in op.inputs if not x.foldable}
-    if op.name not in _MAY_FOLD or len(varying) != 1 or (left := varying.pop()).size > op.output.size:
-        return None
-    if op.name == "select_n" and left is op.inputs[0]:
-        return None
-    neutral = (0,) if op.name in ("add", "sub") else (1,) if op.name in ("mul", "div", "pow") else None
-    return None if neutral and any(x.scalar not in (None, *neutral) for x in op.inputs) else left
+    return next((x for x in left if varying == {x} and x.size <= op.output.size), None)
 
 
 @defect("log", symptom="aborts on the logarithm of a comparison", source="jax#25935")
 def log_of_comparison(op: Op) -> Match | None:
     value, is_mask = op.inputs[0], True
     while (maker := value.maker) and value.dtype != np.bool_:
-        if maker.name in _KEEP_VALUES:
-            value = maker.inputs[0]
-        elif left := _may_fold_to(maker):
-            value, is_mask = left, False
-        else:
+        if not (left := _all_that_is_left(maker)):
             return None
+        value, is_mask = left, is_mask and maker.name in _KEEP_VALUES
     computed = value.maker is not None or (op.in_loop and value.constant is None)
     return Match(is_mask=is_mask) if value.dtype == np.bool_ and computed and is_float(op.output.dtype) else None
 

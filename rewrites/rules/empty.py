@@ -9,8 +9,10 @@ from jax import lax
 
 from metalsafe.ir.nodes import Op, is_float, limits
 from metalsafe.rewrites.algorithms.indices import SCATTERS, batching_axes
-from metalsafe.rewrites.registry import ANY, Example, Match, defect, rule
+from metalsafe.rewrites.registry import ANY, Example, Match, defect, rules_of
 from metalsafe.rewrites.samples import floats
+
+rule = rules_of("Empty")
 
 
 def _lowest(dtype: Any) -> Any:

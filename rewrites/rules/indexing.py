@@ -8,10 +8,12 @@ from jax import lax
 
 from metalsafe.ir.nodes import Op, is_float
 from metalsafe.rewrites.algorithms.indices import batching_axes, clamped, columns_in_range, last_starts, leads
-from metalsafe.rewrites.registry import Example, Match, defect, rule
+from metalsafe.rewrites.registry import Example, Match, defect, rules_of
+from metalsafe.rewrites.rules.conditions import exceeds_float32
 from metalsafe.rewrites.samples import array, floats
 
-_EXACT_IN_FLOAT32 = 2**24
+rule = rules_of("Indexing")
+
 _PAIR = array([1, 0], np.int32)
 
 
@@ -75,8 +77,7 @@ def clamp_indices(x: Any, indices: Any, *, lasts: tuple[int, ...], original: Any
 
 @defect("gather", symptom="rounds gathered integers to float32", source="M3")
 def gather_rounds_integers(op: Op) -> bool:
-    x = op.inputs[0]
-    return x.dtype.kind in "iu" and not x.within(-_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32) and not _fills(op)
+    return exceeds_float32(op.inputs[0]) and not _fills(op)
 
 
 @rule(

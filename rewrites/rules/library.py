@@ -8,12 +8,12 @@ __all__ = ["RULES", "rule"]
 
 # Of two defects of one operation, the earlier is cured first. So a scan's bool results are converted once, by
 # bool_updates, before control_flow makes a loop of it.
-_FAMILIES = (
-    "rules.empty", "rules.bool_updates", "rules.control_flow", "carriers.small_types", "carriers.complex_numbers",
-    "rules.linalg", "rules.constants", "rules.shapes", "rules.slices", "rules.indexing", "rules.scatters", "rules.dots",
-    "rules.convolutions", "rules.windows", "rules.window_gradients", "rules.reductions", "rules.order", "rules.random",
-    "rules.bits", "rules.casts", "rules.newer_jax", "rules.elementwise", "rules.nans",
+_FILES = (
+    "empty", "bool_updates", "control_flow", "linalg", "constants", "shapes", "slices", "indexing", "scatters",
+    "integer_scatters", "dots", "convolutions", "windows", "window_gradients", "reductions", "order", "random", "bits",
+    "casts", "newer_jax", "elementwise", "nans",
 )  # fmt: skip
 
-for _family in _FAMILIES:
-    importlib.import_module(f"metalsafe.rewrites.{_family}")
+importlib.import_module("metalsafe.rewrites.carriers.order")
+for _file in _FILES:
+    importlib.import_module(f"metalsafe.rewrites.rules.{_file}")

@@ -9,8 +9,10 @@ from jax import lax
 
 from metalsafe.ir.nodes import Op
 from metalsafe.rewrites.algorithms.linalg.batched import ALGORITHMS
-from metalsafe.rewrites.registry import Example, defect, rule
+from metalsafe.rewrites.registry import Example, defect, rules_of
 from metalsafe.rewrites.samples import array, floats
+
+rule = rules_of("Linear algebra")
 
 _DEFINITE = floats(3, 3) @ floats(3, 3).T + np.eye(3, dtype=np.float32)
 _PRODUCT = Example(jnp.matmul, _DEFINITE, _DEFINITE)

@@ -7,9 +7,11 @@ import numpy as np
 from jax import lax
 
 from metalsafe.ir.nodes import Op, is_float
-from metalsafe.rewrites.registry import Example, Match, defect, rule
+from metalsafe.rewrites.registry import Example, Match, defect, rules_of
 from metalsafe.rewrites.rules.elementwise import tanh_near_zero
 from metalsafe.rewrites.samples import array, ints
+
+rule = rules_of("NaNs")
 
 _WITH_NAN = array([np.nan, -0.75, 2])
 

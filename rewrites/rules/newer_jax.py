@@ -16,10 +16,13 @@ from metalsafe.compat.lowering import fits_stablehlo
 from metalsafe.compat.primitives import math_implementation
 from metalsafe.ir.nodes import Op
 from metalsafe.ir.tracing import trace
+from metalsafe.rewrites.algorithms.exact import halves, two_sum
 from metalsafe.rewrites.algorithms.formulas import bits_of, high_product, in_float32, polynomial, unsigned
-from metalsafe.rewrites.registry import Example, defect, rule
+from metalsafe.rewrites.registry import Example, defect, rules_of
 from metalsafe.rewrites.samples import array, floats
 from metalsafe.system.plugins import JAX_METAL
+
+rule = rules_of("Newer JAX")
 
 STABLEHLO_VERSION = str(JAX_METAL.stablehlo)
 _NEAR_MISS = Example(lambda x: lax.exp(x) * x, floats(3))
@@ -100,25 +103,13 @@ def fma_by_exact_product(x: Any, y: Any, z: Any, *, operation: str) -> Any:
     """`fma(x, y, z)` becomes `x * y + z` plus the rounding errors of both steps. `fmuladd` does not need them."""
     if operation == "fmuladd":
         return x * y + z
-    (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
+    (x_high, x_low), (y_high, y_low) = halves(x), halves(y)
     # Products of halves are exact, so it does not matter which of these steps a compiler fuses.
     total, error = z, 0
     for term in (x_high * y_high, x_high * y_low, x_low * y_high, x_low * y_low):
-        total, lost = _two_sum(total, term)
+        total, lost = two_sum(total, term)
         error += lost
     return jnp.where(lax.is_finite(error) & (x * y != 0), total + error, x * y + z)
-
-
-def _halves(x: Any) -> tuple[Any, Any]:
-    high = lax.bitcast_convert_type(bits_of(x) & np.uint32(0xFFFFF000), np.float32)
-    return high, x - high
-
-
-def _two_sum(x: Any, y: Any) -> tuple[Any, Any]:
-    """The rounded sum and what the rounding lost. The barrier keeps a compiler from cancelling a constant."""
-    total = lax.optimization_barrier(x + y)
-    from_y = total - x
-    return total, (x - (total - from_y)) + (y - from_y)
 
 
 @defect("log2", symptom="has no `log2`", source="compiler", modelled=False)

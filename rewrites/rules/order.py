@@ -6,10 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metalsafe.ir.nodes import Op, Value, is_float, is_integer
-from metalsafe.rewrites.algorithms.axes import EXACT_IN_FLOAT32, plain_defect, strided
-from metalsafe.rewrites.registry import Example, Match, rule
+from metalsafe.ir.nodes import Op, is_float, is_integer
+from metalsafe.rewrites.algorithms.axes import strided
+from metalsafe.rewrites.registry import Example, Match, rules_of
+from metalsafe.rewrites.rules.conditions import exceeds_float32, plain_defect
 from metalsafe.rewrites.samples import array, floats, ints
+
+rule = rules_of("Order")
 
 _COMPARISONS = {"eq_to": lax.eq, "lt_to": lax.lt, "le_to": lax.le}
 
@@ -27,10 +30,6 @@ def _canonical(x: Any, *, no_nan: bool = False) -> Any:
     """The array with one zero and one NaN."""
     x = lax.select(x == 0, jnp.zeros_like(x), x)
     return x if no_nan else lax.select(x != x, jnp.full_like(x, np.nan), x)
-
-
-def _is_large(value: Value) -> bool:
-    return is_integer(value.dtype) and not value.within(-EXACT_IN_FLOAT32, EXACT_IN_FLOAT32)
 
 
 @plain_defect(*_COMPARISONS, symptom="runs a comparison in total order as a plain one", source="M3")
@@ -87,7 +86,7 @@ def sort_by_canonical_key(*operands: Any, dimension: int, no_nan: bool) -> Any:
 
 @plain_defect("sort", symptom="rounds sorted integers to float32", source="M3")
 def sort_rounds_integers(op: Op) -> Match | None:
-    large = tuple(map(_is_large, op.inputs))
+    large = tuple(map(exceeds_float32, op.inputs))
     return Match(large=large) if any(large) else None
 
 
@@ -125,7 +124,7 @@ def _first_by(key: Any, x: Any, axis: int, count: int) -> list[Any]:
 @plain_defect("top_k", symptom="never picks NaN or -inf in `top_k`, and rounds its integers", source="jax#21397")
 def top_k_unreliable(op: Op) -> bool:
     # A JAX that gives it an axis also writes it as a composite, which the plugin refuses for any type.
-    return "axis" in op.params or not is_integer(op.output.dtype) or _is_large(op.inputs[0])
+    return "axis" in op.params or not is_integer(op.output.dtype) or exceeds_float32(op.inputs[0])
 
 
 @rule(

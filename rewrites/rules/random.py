@@ -15,9 +15,11 @@ from jax import lax
 from metalsafe.compat.primitives import primitive_named
 from metalsafe.ir.nodes import Op
 from metalsafe.rewrites.algorithms.formulas import high_product
-from metalsafe.rewrites.registry import Example, defect, rule
+from metalsafe.rewrites.registry import Example, defect, rules_of
 from metalsafe.rewrites.rules.bits import QUICK_SHIFT
 from metalsafe.rewrites.samples import array
+
+rule = rules_of("Random")
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = np.uint32(0x1BD11BDA)

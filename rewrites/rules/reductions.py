@@ -15,7 +15,6 @@ from metalsafe.rewrites.algorithms.axes import (
     is_half,
     other_axes,
     padded_at_end,
-    plain_defect,
     split_axis,
     strided,
 )
@@ -28,8 +27,11 @@ from metalsafe.rewrites.algorithms.folds import (
     identity,
     monoid_of,
 )
-from metalsafe.rewrites.registry import Example, rule
+from metalsafe.rewrites.registry import Example, Macs, rules_of
+from metalsafe.rewrites.rules.conditions import plain_defect
 from metalsafe.rewrites.samples import array, floats, ints
+
+rule = rules_of("Reductions")
 
 _NATIVE = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin")
 _WITH_NAN = array([[1, np.nan, 2], [3, 5, 4]])
@@ -97,7 +99,7 @@ def fold_bits(x: Any, *, axes: tuple[int, ...], operation: str, out: Any) -> Any
     *_NATIVE,
     symptom="aborts on a reduction over an axis outside the last four before macOS 15",
     source="jax#20112",
-    until_macos=15,
+    macs=Macs(until_macos=(15,)),
 )
 def reduction_of_major_axis(op: Op) -> bool:
     return any(axis < op.inputs[0].ndim - 4 for axis in op.params["axes"])

@@ -14,6 +14,7 @@ from metalsafe.ir.nodes import Op, limits
 from metalsafe.ir.tracing import is_wide
 from metalsafe.rewrites.algorithms.indices import (
     SCATTERS,
+    at_targets,
     batching_axes,
     clamped,
     columns_in_range,
@@ -22,8 +23,10 @@ from metalsafe.rewrites.algorithms.indices import (
     per_column,
     scatter_window,
 )
-from metalsafe.rewrites.registry import Example, Match, defect, rule
+from metalsafe.rewrites.registry import Example, Match, defect, rules_of
 from metalsafe.rewrites.samples import array, floats
+
+rule = rules_of("Scatters")
 
 _Mode = lax.GatherScatterMode
 _PAIR = array([1, 0], np.int32)
@@ -68,7 +71,8 @@ def apply_in_rounds(x: Any, indices: Any, updates: Any, **params: Any) -> Any:
     """`x.at[i].apply(f)` becomes `x.at[i].set(f(x[i]))`, in a loop that takes one of any equal indices at a time."""
     body, constants = params["update_jaxpr"], params["update_consts"]
     wide = any(is_wide(var.aval.dtype) for eqn in _equations(body) for var in eqn.outvars)
-    targets = _targets(x, indices, updates, params["dimension_numbers"], params["mode"])
+    positions = lax.iota(np.int32, x.size).reshape(x.shape)
+    targets = at_targets(positions, indices, updates.shape, params["dimension_numbers"], params["mode"], x.size).ravel()
 
     def applied(flat: Any, chosen: Any) -> Any:
         old = flat.at[targets].get(mode="clip")
@@ -96,16 +100,6 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
         yield eqn
         for inner in inner_jaxprs(eqn):
             yield from _equations(inner)
-
-
-def _targets(x: Any, indices: Any, updates: Any, numbers: Any, mode: Any) -> Any:
-    """For each element of the updates, its position in the flattened operand, or that one's size if it is dropped."""
-    positions = lax.iota(np.int32, x.size).reshape(x.shape)
-    window, mode = scatter_window(numbers, x.ndim, updates.shape), mode if mode == _Mode.CLIP else _Mode.FILL_OR_DROP
-    # The fields of the two kinds of dimension numbers correspond, in order.
-    return lax.gather(
-        positions, indices, lax.GatherDimensionNumbers(*numbers), window, mode=mode, fill_value=x.size
-    ).ravel()
 
 
 @defect("scatter-sub", symptom="refuses a scatter that subtracts", source="compiler")

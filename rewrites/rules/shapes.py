@@ -8,8 +8,10 @@ import numpy as np
 from jax import lax
 
 from metalsafe.ir.nodes import Op
-from metalsafe.rewrites.registry import Example, Match, defect, rule
+from metalsafe.rewrites.registry import Example, Match, defect, rules_of
 from metalsafe.rewrites.samples import array, floats, ints
+
+rule = rules_of("Shapes")
 
 Padding = Sequence[tuple[int, int, int]]
 _HIGH_RANK = 6

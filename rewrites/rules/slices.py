@@ -9,8 +9,10 @@ from jax import lax
 
 from metalsafe.ir.nodes import Op, Value
 from metalsafe.rewrites.algorithms.indices import clamped, last_starts
-from metalsafe.rewrites.registry import Example, Match, defect, rule
+from metalsafe.rewrites.registry import Example, Macs, Match, defect, rules_of
 from metalsafe.rewrites.samples import floats
+
+rule = rules_of("Slices")
 
 _LONG_UPDATE = 1 << 14
 
@@ -87,7 +89,7 @@ def partial_row_in_loop(op: Op) -> bool:
     "dynamic_slice",
     symptom="segfaults on a run-time slice in a loop before macOS 15",
     source="jax#20750, jax#21552",
-    until_macos=15,
+    macs=Macs(until_macos=(15,)),
 )
 def slice_in_loop(op: Op) -> bool:
     return op.in_loop

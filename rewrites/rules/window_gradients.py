@@ -9,13 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from metalsafe.ir.folding import may_fold_to
 from metalsafe.ir.nodes import Op, is_float
 from metalsafe.rewrites.algorithms import folds
-from metalsafe.rewrites.algorithms.axes import grouped, is_half, may_fold_to, other_axes, padded, plain_defect
+from metalsafe.rewrites.algorithms.axes import grouped, is_half, other_axes, padded
 from metalsafe.rewrites.algorithms.folds import Combine, identity
-from metalsafe.rewrites.registry import Example, Match, rule
+from metalsafe.rewrites.registry import Example, Match, rules_of
+from metalsafe.rewrites.rules.conditions import plain_defect
 from metalsafe.rewrites.rules.windows import IMAGE, IMAGE_WITH_NAN, Window, sample_pool, with_window
 from metalsafe.rewrites.samples import floats, ints
+
+rule = rules_of("Window gradients")
 
 
 def _keeping(select: Callable[[Any, Any], Any]) -> Combine:

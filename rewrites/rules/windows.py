@@ -8,11 +8,14 @@ from jax import lax
 
 from metalsafe.ir.nodes import Op, Value, is_float
 from metalsafe.rewrites.algorithms import folds
-from metalsafe.rewrites.algorithms.axes import grouped, plain_defect
+from metalsafe.rewrites.algorithms.axes import grouped
 from metalsafe.rewrites.algorithms.folds import MONOIDS, identity
 from metalsafe.rewrites.algorithms.window import Window
-from metalsafe.rewrites.registry import Example, Match, rule
+from metalsafe.rewrites.registry import Example, Match, rules_of
+from metalsafe.rewrites.rules.conditions import plain_defect
 from metalsafe.rewrites.samples import array, floats, ints
+
+rule = rules_of("Windows")
 
 _POOLS = {"reduce_window_sum": "add", "reduce_window_max": "max", "reduce_window_min": "min"}
 

@@ -14,10 +14,12 @@ from metalsafe.commands import listing
 from metalsafe.commands.selftest import tasks
 from metalsafe.compat.names import enable_x64
 from metalsafe.dispatch import hook, routing
+from metalsafe.rewrites.registry import EVERY_MAC
 from metalsafe.rewrites.rules.library import RULES
 
 BUILT_IN = [name for name, rule in RULES.items() if not rule.defect.everywhere]
 LATER_JAX = {"scatter_add_negated", "dot_per_group", "tridiagonal_with_pivots"}
+EMULATED = (15, 5)
 pytestmark = pytest.mark.engine
 
 
@@ -25,7 +27,7 @@ pytestmark = pytest.mark.engine
 def rule(request):
     """The rule, on a plugin that is taken to have its defect whatever the macOS."""
     rule = RULES[request.param]
-    if not rule.defect.until_macos:
+    if rule.defect.macs == EVERY_MAC:
         yield rule
         return
     with routing.assuming(findings.Findings(defects=frozenset({rule.defect.name}))):
@@ -41,24 +43,24 @@ def fires(rule, example):
 
 @pytest.mark.parametrize("rule", BUILT_IN, indirect=True)
 def test_rule_cures_its_example_and_spares_a_near_miss(rule):
-    assert rule.summary and rule.defect.symptom and rule.defect.source and rule.evidence != "none"
+    assert rule.family and rule.summary and rule.defect.symptom and rule.defect.source and rule.evidence != "none"
     example = rule.example
     # On a Mac the bare plugin could kill this process. `metalsafe selftest` tries it there, in a child.
     with jax.default_device(CPU) if ON_A_MAC else contextlib.nullcontext():
         bare = tasks.outcome(example, jax.jit)
-    needs_later_jax = rule.function.__module__.endswith("newer_jax") or rule.name in LATER_JAX
+    needs_later_jax = rule.family == "Newer JAX" or rule.name in LATER_JAX
     if needs_later_jax and (bare == "skipped" or (bare == "right" and not fires(rule, example))):
         pytest.skip("this JAX does not reach the defect")
     assert fires(rule, example)
     assert not fires(rule, rule.near_miss)
     assert_same_on_gpu(example.function, *example.arguments, x64=example.x64)
-    if rule.defect.modelled and not rule.defect.until_macos and not ON_A_MAC:
+    if rule.defect.modelled and rule.defect.macs.include(EMULATED, None) and not ON_A_MAC:
         assert bare != "right"
 
 
 @pytest.mark.skipif(ON_A_MAC, reason="a Mac has one macOS")
 def test_the_defects_of_macos_14_show_there(tmp_path):
-    names = [name for name in BUILT_IN if RULES[name].defect.until_macos]
+    names = [name for name in BUILT_IN if RULES[name].defect.macs.until_macos]
     run = metalsafe_command("selftest", "--macos=14", "-k", f"^({'|'.join(names)})$", cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     rows = json.loads((tmp_path / "metalsafe-selftest.json").read_text())["rules"]

@@ -44,6 +44,10 @@ def _gather(op: Op, *operands: Array) -> Array:
     return _through_float32(RULES[op.name](op, *operands))
 
 
+def _scatter(op: Op, x: Array, updates: Array, indices: Array) -> Array:
+    return RULES[op.name](op, x, _through_float32(updates) if op.attributes["mode"] == "set" else updates, indices)
+
+
 def _sort(op: Op, *operands: Array) -> tuple[Array, Array]:
     values, positions = RULES[op.name](op, *operands)
     return _through_float32(values), positions
@@ -87,6 +91,7 @@ FAULTS: dict[str, Rule] = {
     "mps.pooling_max": _pooling_max,
     "mps.pooling_max_gradient": functools.partial(pooling.maximum_gradient, fill=0),
     "mps.random_uniform": _unusable,
+    "mps.scatter_nd": _scatter,
     "mps.sort": _sort,
     "mps.tanh": _tanh,
     "mps.top_k": _top_k,

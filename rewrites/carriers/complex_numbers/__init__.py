@@ -14,8 +14,10 @@ from metalsafe.rewrites.algorithms.linalg import batched
 from metalsafe.rewrites.carriers.carry import Carrier, Parts
 from metalsafe.rewrites.carriers.complex_numbers import arithmetic, functions, indexing, products, reducing
 from metalsafe.rewrites.carriers.complex_numbers.arithmetic import INF, ZERO, Pair
-from metalsafe.rewrites.registry import ANY, Example, defect, rule
+from metalsafe.rewrites.registry import ANY, Example, defect, rules_of
 from metalsafe.rewrites.samples import floats
+
+rule = rules_of("Complex numbers")
 
 Function = Callable[..., Any]
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from metalsafe.rewrites.algorithms.indices import at_targets
 from metalsafe.rewrites.carriers.complex_numbers.arithmetic import INF, ONE, ZERO, Pair, choose, multiply
 
 
@@ -42,14 +43,17 @@ def scatter_extreme(z: Pair, indices: Any, updates: Pair, *, largest: bool, **pa
     """The real parts compete first, and then the imaginary parts of the winners."""
     combine, loser = (lax.scatter_max, -INF) if largest else (lax.scatter_min, INF)
     real = _scatter(combine, z[0], indices, updates[0], params)
-    winners = jnp.where(updates[0] == _targets(real, indices, updates[0].shape, 0, params), updates[1], loser)
+    winners = jnp.where(
+        updates[0] == at_targets(real, indices, updates[0].shape, *_geometry(params), 0), updates[1], loser
+    )
     return real, _scatter(combine, jnp.where(z[0] == real, z[1], loser), indices, winners, params)
 
 
 def scatter_mul(z: Pair, indices: Any, updates: Pair, **params: Any) -> Pair:
     """Sorts the updates by the element that they hit, and multiplies each run of them together."""
     shape, size = z[0].shape, z[0].size
-    positions = _targets(jnp.arange(size, dtype=np.int32).reshape(shape), indices, updates[0].shape, size, params)
+    positions = jnp.arange(size, dtype=np.int32).reshape(shape)
+    positions = at_targets(positions, indices, updates[0].shape, *_geometry(params), size)
     positions, real, imag = positions.ravel(), updates[0].ravel(), updates[1].ravel()
     if not params["unique_indices"] and positions.size > 1:
         positions, real, imag = lax.sort((positions, real, imag), num_keys=1)
@@ -71,12 +75,5 @@ def _scatter(combine: Callable[..., Any], x: Any, indices: Any, updates: Any, pa
     return combine(x, indices, updates, params["dimension_numbers"], **options)
 
 
-def _targets(x: Any, indices: Any, shape: tuple[int, ...], fill: int, params: dict[str, Any]) -> Any:
-    """For each update of this shape, the element of `x` that a scatter would hit, or `fill` if it is dropped."""
-    numbers = params["dimension_numbers"]
-    single = (*numbers.inserted_window_dims, *getattr(numbers, "operand_batching_dims", ()))
-    windows = iter(numbers.update_window_dims)
-    sizes = [1 if axis in single else shape[next(windows)] for axis in range(x.ndim)]
-    mode = "clip" if params["mode"] == lax.GatherScatterMode.CLIP else "fill"
-    # The fields of the two kinds of dimension numbers correspond, in order.
-    return lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), sizes, mode=mode, fill_value=fill)
+def _geometry(params: dict[str, Any]) -> tuple[Any, Any]:
+    return params["dimension_numbers"], params["mode"]
