@@ -117,6 +117,10 @@ def complex_convolution(op: Operation) -> bool:
     return op.name == "stablehlo.convolution" and op.holds("complex64")
 
 
+def householder_reflectors(op: Operation) -> bool:
+    return op.attributes.get("call_target_name") in ('"Qr"', '"ProductOfElementaryHouseholderReflectors"')
+
+
 def factorization_in_control_flow(op: Operation) -> bool:
     target = op.attributes.get("call_target_name", "")
     return op.in_control and (op.name == "stablehlo.cholesky" or bool(re.search(_FACTORIZATIONS, target)))

@@ -1,11 +1,11 @@
-"""The bound on the verdicts that the emulator keeps."""
+"""What the emulator keeps on disk: a bounded number of verdicts, and only wheels that were checked."""
 
 import hashlib
 import os
 
 import pytest
 
-from metalsafe.emulator import build, cache
+from metalsafe.emulator import EmulatorError, build, cache, wheels
 
 BLOCK = 4096
 
@@ -57,3 +57,14 @@ def test_one_huge_verdict_does_not_push_out_the_rest(tmp_path):
     cache.keep(key(0), b"verdict")
     cache.keep(key(1), bytes(63 * BLOCK))
     assert kept(tmp_path) == {key(0)}
+
+
+def test_a_wheel_that_is_not_the_published_one_is_refused_and_leaves_nothing(tmp_path, monkeypatch):
+    def download(_, command):
+        (command[command.index("-d") + 1] / "jax_mps.whl").write_bytes(b"something else")
+
+    monkeypatch.setattr(build, "run", download)
+    monkeypatch.setattr(wheels, "accepts_this_jax", lambda _: True)
+    with pytest.raises(EmulatorError, match="checksum differs"):
+        wheels.python_side("jax-mps")
+    assert [path.name for path in (tmp_path / "distributions").iterdir()] == ["lock"]
