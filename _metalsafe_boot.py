@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-ON, OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+ON, OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off", "none")
 
 
 def switch_is_on() -> bool:
@@ -33,51 +33,57 @@ def _enable() -> None:
 
 
 def after_importing_jax(action: Callable[[], None]) -> None:
-    """Calls `action` now if JAX is imported, and otherwise as the last step of importing it."""
-    if "jax" in sys.modules and not _WATCHER.importing:
+    after_importing("jax", action)
+
+
+def after_importing(package: str, action: Callable[[], None]) -> None:
+    """Calls `action` now if the package is imported, and otherwise as the last step of importing it."""
+    watcher = _WATCHERS.setdefault(package, _Watcher(package))
+    if package in sys.modules and not watcher.importing:
         action()
         return
-    if action not in _WATCHER.actions:
-        _WATCHER.actions.append(action)
-    if _WATCHER not in sys.meta_path:
-        sys.meta_path.insert(0, _WATCHER)
+    if action not in watcher.actions:
+        watcher.actions.append(action)
+    if watcher not in sys.meta_path:
+        sys.meta_path.insert(0, watcher)
 
 
 class _Watcher:
-    """A finder that lets the others find JAX, and adds the actions to the loader that they give."""
+    """A finder that lets the others find a package, and adds the actions to the loader that they give."""
 
-    def __init__(self) -> None:
+    def __init__(self, package: str) -> None:
+        self.package = package
         self.actions: list[Callable[[], None]] = []
         self.importing = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "jax":
+        if name != self.package:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
         return spec
 
 
 class _Loader:
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
+    def __init__(self, loader: Any, watcher: _Watcher) -> None:
+        self.loader, self.watcher = loader, watcher
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.loader
-        _WATCHER.importing = True
+        self.watcher.importing = True
         try:
             self.loader.exec_module(module)
         finally:
-            _WATCHER.importing = False
-        while _WATCHER.actions:
-            _WATCHER.actions[0]()
-            del _WATCHER.actions[0]  # only after it succeeds, so that a second import does not run unprotected
-        sys.meta_path.remove(_WATCHER)
+            self.watcher.importing = False
+        while self.watcher.actions:
+            self.watcher.actions[0]()
+            del self.watcher.actions[0]  # only after it succeeds, so that a second import does not run unprotected
+        sys.meta_path.remove(self.watcher)
 
 
-_WATCHER = _Watcher()
+_WATCHERS: dict[str, _Watcher] = {}

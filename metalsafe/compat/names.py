@@ -14,14 +14,14 @@ MISSING: list[str] = []
 REQUIRED: list[tuple[str, ...]] = []
 
 
-def find(*spellings: str, optional: bool = False) -> Any:
-    """The first of these names that exists, each as "module:attribute" below jax._src."""
+def find(*spellings: str, optional: bool = False, package: str = "jax._src") -> Any:
+    """The first of these names that exists, each as "module:attribute" below the package."""
     if not optional:
         REQUIRED.append(spellings)
     for spelling in spellings:
         module, _, path = spelling.partition(":")
         with contextlib.suppress(ImportError, AttributeError):
-            return functools.reduce(getattr, path.split(), importlib.import_module(f"jax._src.{module}"))
+            return functools.reduce(getattr, path.split(), importlib.import_module(f"{package}.{module}"))
     if not optional:
         MISSING.append("jax._src." + spellings[0].replace(":", ".").replace(" ", "."))
     return None
@@ -36,6 +36,7 @@ shaped_abstractify = find("core:shaped_abstractify", "api_util:shaped_abstractif
 eval_jaxpr = find("core:eval_jaxpr")
 backends_are_initialized = find("xla_bridge:backends_are_initialized")
 default_device = find("interpreters.pxla:_get_default_device", "interpreters.pxla:get_default_device")
+intermediate_shardings = find("dispatch:get_intermediate_shardings")
 untraced = find("core:eval_context")
 check_special = find("dispatch:check_special")
 CompiledCallParams = find("stages:CompiledCallParams")
@@ -95,4 +96,5 @@ def _expect(function: Any, names: str) -> None:
 _expect(resolve_and_lower, "jaxpr name in_shardings out_shardings donated_invars keep_unused lowering_platforms")
 _expect(resolve_and_lower, "lowering_parameters")
 _expect(device_put_impl, "device")
-_expect(lower_pmap, "closed_jaxpr avals in_axes pci backend devices name global_axis_size lowering_platforms")
+_expect(lower_pmap, "closed_jaxpr avals in_axes axis_name pci backend devices name replicas lowering_platforms")
+_expect(find("interpreters.pxla:lower_sharding_computation"), "closed_jaxpr fun_name in_shardings donated_invars")

@@ -5,15 +5,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from metalsafe.compat import names, shortcut, wrappers
+import _metalsafe_boot
+from metalsafe.compat import names, pmaps, shortcut, wrappers
+from metalsafe.compat.provenance import Origin
 
 
 @dataclasses.dataclass(frozen=True)
 class Patch:
-    target: str  # "module:attribute" below jax._src
+    target: str  # "module:attribute" below `package`
     wrap: Callable[..., Any]  # from JAX's function and the hooks that `apply` got, to its replacement
     purpose: str
     optional: bool = False  # whether some releases of JAX have no such function, and need no patch
+    package: str = "jax._src"
 
 
 PATCHES = {
@@ -27,11 +30,70 @@ PATCHES = {
         wrappers.ahead_of_time,
         "Shows it `.lower()` on a JAX where that no longer takes the same road as a call.",
     ),
+    "any_lowering": Patch(
+        "interpreters.pxla:lower_sharding_computation",
+        wrappers.any_lowering,
+        "Shows it a program that came by an unknown road, while there is still a jaxpr to repair.",
+    ),
     "pmap": Patch(
         "interpreters.pxla:lower_parallel_callable",
-        wrappers.pmap,
-        "Shows it pmap, which is a jit only on later JAX.",
+        pmaps.own_lowering,
+        "Shows it pmap on earlier JAX, where that is no jit, and finds devices for one that needs several.",
         optional=True,
+    ),
+    "pmap_devices": Patch(
+        "pmap:_cached_shard_map",
+        pmaps.as_shard_map,
+        "Finds those devices on later JAX.",
+        optional=True,
+    ),
+    "numpyro_chains": Patch(
+        "infer.mcmc:local_device_count",
+        pmaps.chains_in_numpyro,
+        "Lets NumPyro count the CPU's devices. It would see one GPU, and draw its chains one after another.",
+        optional=True,
+        package="numpyro",
+    ),
+    "backend_start": Patch(
+        "xla_bridge:_init_backend",
+        wrappers.apple_backend_start,
+        "Sets up the last check once an Apple GPU has started, and so outside any wrapper that its plugin adds.",
+    ),
+    "last_check": Patch(
+        "compiler:compile_or_get_cached",
+        wrappers.checked,
+        "Refuses, or warns of, a module for an Apple GPU that metalsafe did not write.",
+    ),
+    "client_compile": Patch(
+        "lib:xla_client Client compile",
+        wrappers.checked,
+        "Does the same for a module that is handed to the client itself.",
+    ),
+    "client_compile_and_load": Patch(
+        "lib:xla_client Client compile_and_load",
+        wrappers.checked,
+        "Does the same under that method's later name.",
+        optional=True,
+    ),
+    "client_deserialize": Patch(
+        "lib:xla_client Client deserialize_executable",
+        functools.partial(wrappers.checked, unknown=Origin.LEFT),
+        "Warns of a stored executable, since nothing tells whether it was repaired.",
+    ),
+    "refined_shapes": Patch(
+        "interpreters.mlir:refine_polymorphic_shapes",
+        wrappers.same_origin,
+        "Lets the last check know the copy that JAX makes of a module with symbolic shapes.",
+    ),
+    "dlpack": Patch(
+        "dlpack:_to_dlpack",
+        wrappers.dlpack_export,
+        "Exports an array on an Apple GPU, which has no DLPack, by a copy on the CPU.",
+    ),
+    "dlpack_device": Patch(
+        "array:ArrayImpl __dlpack_device__",
+        wrappers.dlpack_device,
+        "Tells DLPack's consumer that this copy is on the CPU.",
     ),
     "device_put": Patch(
         "dispatch:_device_put_impl",
@@ -58,17 +120,26 @@ PATCHES = {
 
 
 def apply(name: str, *hooks: Any) -> None:
+    """A patch of another library waits until the user imports that."""
     patch = PATCHES[name]
-    original = names.find(patch.target, optional=True)
+    if patch.package == Patch.package:
+        _replace(patch, hooks)
+    else:
+        _metalsafe_boot.after_importing(patch.package, lambda: _replace(patch, hooks))
+
+
+def _replace(patch: Patch, hooks: tuple[Any, ...]) -> None:
+    original = names.find(patch.target, optional=True, package=patch.package)
     if original is None and patch.optional:
         return
     module, _, path = patch.target.partition(":")
     *owners, attribute = path.split()
     replacement = patch.wrap(original, *hooks)
     if replacement is not original:
-        owner = names.find(f"{module}:{' '.join(owners)}", optional=True)
+        owner = names.find(f"{module}:{' '.join(owners)}", optional=True, package=patch.package)
         setattr(owner, attribute, functools.wraps(original)(replacement))
 
 
 for _patch in PATCHES.values():
-    names.find(_patch.target, optional=_patch.optional)  # so that one that has moved is known before any is applied
+    if not _patch.optional:
+        names.find(_patch.target)  # so that one that has moved is known before any is applied

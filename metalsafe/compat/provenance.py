@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from metalsafe.compat import names
+
 
 class Origin(enum.Enum):
     OURS = enum.auto()  # metalsafe wrote it
@@ -36,7 +38,7 @@ def lowered(origin: Origin, lower: Callable[..., Any], /, *arguments: Any, **opt
     """Calls one of JAX's functions that give a lowering, and notes the origin of its module."""
     with vouching():
         lowering = lower(*arguments, **options)
-    note(lowering.stablehlo(), origin)
+    note(lowering.compiler_ir("stablehlo"), origin)
     return lowering
 
 
@@ -45,4 +47,12 @@ def note(module: Any, origin: Origin) -> None:
 
 
 def origin_of(module: Any) -> Origin:
-    return Origin.UNSEEN if isinstance(module, str | bytes) else _origins.get(module, Origin.UNSEEN)
+    return _origins.get(module, Origin.UNSEEN) if isinstance(module, names.ir.Module) else Origin.UNSEEN
+
+
+def symbols_of(module: Any) -> list[str]:
+    """The name of a module and those of its functions. A module that is given as text or bytes has none."""
+    if not isinstance(module, names.ir.Module):
+        return []
+    tables = [operation.attributes for operation in (module.operation, *module.body.operations)]
+    return [str(table["sym_name"]).strip('"') for table in tables if "sym_name" in table]

@@ -1,17 +1,21 @@
 """The wrappers that patches.py puts around JAX's functions. They know JAX's arguments; their hooks decide."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from metalsafe.compat import names, provenance
-from metalsafe.compat.jaxprs import closed_jaxpr, equation, variable
-from metalsafe.compat.lowering import default_options
-from metalsafe.compat.names import ShapedArray, parameter_names
-from metalsafe.compat.primitives import primitive_named
+from metalsafe.compat.arrays import put
+from metalsafe.compat.jaxprs import closed_jaxpr, opened, variable
+from metalsafe.compat.lowering import default_options, placeholders
+from metalsafe.compat.names import parameter_names
 from metalsafe.compat.provenance import Origin
+from metalsafe.system.plugins import APPLE_PLATFORMS
+
+_DLPACK_DEVICES = names.find("dlpack:DLDeviceType")
 
 Function = Callable[..., Any]
 # From a call's arguments, jaxpr and options to the lowering that replaces JAX's, or to None to stay out.
@@ -46,35 +50,83 @@ def ahead_of_time(original: Function, hook: LoweringHook) -> Function:
     return lower if names.find("stages:LoJax finalize", optional=True) else original
 
 
-def pmap(original: Function, hook: Callable[[Any, dict[str, Any]], Any]) -> Function:
-    """The same for a one-device pmap that JAX lowers by itself. `hook` gets a jaxpr of that one equation."""
+def any_lowering(original: Function, hook: LoweringHook) -> Function:
     signature = inspect.signature(original)
 
-    def lower_pmap(*positional: Any, **named: Any) -> Any:
+    def lower(*positional: Any, **named: Any) -> Any:
+        if provenance.is_vouched_for():
+            return original(*positional, **named)
         given = signature.bind(*positional, **named).arguments
-        lowering = None
-        if given["global_axis_size"] == 1:
-            device = (given["devices"] or given["backend"].local_devices())[0]
-            jaxpr = _pmap_as_jaxpr(given["closed_jaxpr"], given["avals"], given["in_axes"], given["pci"].out_axes)
-            options = default_options(jaxpr, "pmap" if "unnamed" in given["name"] else given["name"]) | {
-                "lowering_platforms": given["lowering_platforms"]
-            }
-            with jax.default_device(device):
-                lowering = hook(jaxpr, options)
-        return original(*positional, **named) if lowering is None else lowering
+        if given.get("mut"):  # JAX has already rewritten its references, so only the last check can act
+            return original(*positional, **named)
+        jaxpr, options = _as_a_call(given)
+        lowering = hook(placeholders(jaxpr), jaxpr, options)
+        return lowering or provenance.lowered(Origin.LEFT, original, *positional, **named)
 
-    return lower_pmap
+    return lower
 
 
-def _pmap_as_jaxpr(body: Any, avals: Sequence[Any], in_axes: Sequence[Any], out_axes: Sequence[Any]) -> Any:
-    def mapped(aval: Any, axis: int | None) -> Any:
-        kept = getattr(jax.config, "jax_pmap_no_rank_reduction", False)  # then the body has the axis too
-        return aval if kept or axis is None else aval.update(shape=(*aval.shape[:axis], 1, *aval.shape[axis:]))
+def _as_a_call(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Later JAX has dropped the unused arguments by now, but will still pass them to the executable."""
+    jaxpr = given["closed_jaxpr"]
+    kept = sorted(given.get("kept_var_idx", range(len(jaxpr.in_avals))))
+    avals = given["all_args_info"].in_avals if "all_args_info" in given else jaxpr.in_avals
 
-    inputs = [variable(ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)) for aval in avals]
-    outputs = [variable(mapped(aval, axis)) for aval, axis in zip(body.out_avals, out_axes)]
-    params = {"call_jaxpr": body, "global_axis_size": 1, "axis_size": 1, "in_axes": in_axes, "out_axes": out_axes}
-    return closed_jaxpr(inputs, [equation(primitive_named("xla_pmap"), inputs, outputs, params)], outputs, {})
+    def restored(items: Sequence[Any], defaults: Iterable[Any]) -> tuple[Any, ...]:
+        return tuple((dict(enumerate(defaults)) | dict(zip(kept, items))).values())
+
+    if len(kept) < len(avals):
+        body, constants = opened(jaxpr)
+        inputs = list(restored(body.invars, map(variable, avals)))
+        jaxpr = closed_jaxpr(inputs, body.eqns, body.outvars, dict(zip(body.constvars, constants)))
+    options = default_options(jaxpr, given["fun_name"])
+    for name in ("in_shardings", "donated_invars"):
+        options[name] = restored(given[name], options[name])
+    for name in ("out_shardings", "keep_unused", "lowering_platforms", "lowering_parameters"):
+        options[name] = given.get(name, options[name])
+    options["out_shardings"] = tuple(options["out_shardings"])
+    if "ctx_mesh" in options:
+        options["ctx_mesh"] = given["context_mesh"]
+    return jaxpr, options
+
+
+def checked(
+    original: Function, check: Callable[[str, Any, Origin], None], *, unknown: Origin = Origin.UNSEEN
+) -> Function:
+    """For a function of a client and a module. `check` gets each module for an Apple GPU that is not metalsafe's."""
+
+    def compile_module(*positional: Any, **named: Any) -> Any:
+        client, module, *_ = (*positional, *(named[name] for name in ("backend", "computation") if name in named), None)
+        if client.platform in APPLE_PLATFORMS and not provenance.is_vouched_for():
+            origin = provenance.origin_of(module)
+            if origin is not Origin.OURS:
+                check(client.platform, module, unknown if origin is Origin.UNSEEN else origin)
+        with provenance.vouching():  # these functions call each other, and a stand-in passes on another module
+            return original(*positional, **named)
+
+    return compile_module
+
+
+def same_origin(original: Function) -> Function:
+    def copy(module: Any) -> Any:
+        provenance.note(result := original(module), provenance.origin_of(module))
+        return result
+
+    return copy
+
+
+def apple_backend_start(original: Function, action: Callable[[], None]) -> Function:
+    if not APPLE_PLATFORMS.isdisjoint(names.bridge._backends):
+        action()
+        return original
+
+    def init_backend(name: str) -> Any:
+        client = original(name)
+        if name in APPLE_PLATFORMS:
+            action()
+        return client
+
+    return init_backend
 
 
 def device_put(original: Function, hook: Callable[[Any, Any], Any]) -> Function:
@@ -110,3 +162,23 @@ def memory_analysis(original: Function, crashing: Collection[str]) -> Function:
         return None if executable and executable.client.platform in crashing else original(compiled)
 
     return analysis
+
+
+def dlpack_export(original: Function) -> Function:
+    def to_dlpack(x: Any, stream: Any = None, src_device: Any = None, device: Any = None, **options: Any) -> Any:
+        if not _is_on_apple_gpu(x):
+            return original(x, stream, src_device, device, **options)
+        if options.get("copy") is False:
+            raise BufferError("an array on an Apple GPU can only be exported by a copy, which copy=False forbids")
+        cpu = device or jax.local_devices(backend="cpu")[0]
+        return original(put(np.array(x), cpu), stream, cpu, None, **options | {"copy": None})
+
+    return to_dlpack
+
+
+def dlpack_device(original: Function) -> Function:
+    return lambda x: (_DLPACK_DEVICES.kDLCPU, 0) if _is_on_apple_gpu(x) else original(x)
+
+
+def _is_on_apple_gpu(x: Any) -> bool:
+    return len(x.devices()) == 1 and next(iter(x.devices())).platform in APPLE_PLATFORMS

@@ -1,13 +1,14 @@
 """Works out on which device the user wants a call or an array."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from metalsafe.compat.arrays import context_mesh, devices_of, is_device_option, placement_of
-from metalsafe.compat.names import UNSPECIFIED, default_device
+from metalsafe.compat.names import UNSPECIFIED, default_device, intermediate_shardings
+from metalsafe.compat.pmaps import is_from_pmap
 from metalsafe.system.plugins import APPLE_PLATFORMS
 
 _EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_, jax.dtypes.float0)))
@@ -20,11 +21,13 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
     overrides = any(map(is_device_option, explicit)) if named else False
     for argument, aval in () if overrides else zip(arguments, jaxpr.in_avals):
         sharding, committed = placement_of(argument)
-        if committed:
+        if committed and not is_from_pmap(sharding):
             devices = devices_of(sharding)
             # An array that could not live on the GPU says nothing of where the user wants the work.
             if len(devices) != 1 or not must_leave(getattr(aval, "dtype", None), apple_default() or devices[0]):
                 named.update(devices)
+    if not named and not apple_default():  # a line inside the program may still ask for the GPU
+        named = {device for device in devices_named_in(jaxpr) if device.platform in APPLE_PLATFORMS}
     platforms = options["lowering_platforms"]
     if len(named) > 1 or len(platforms or ()) > 1:
         return None
@@ -34,6 +37,11 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
     if getattr(options["lowering_parameters"], "for_export", False) and device.platform not in APPLE_PLATFORMS:
         return None
     return device, device.platform, bool(named)
+
+
+def devices_named_in(jaxpr: Any) -> Iterator[Any]:
+    for sharding, _ in intermediate_shardings(jaxpr.jaxpr):
+        yield from devices_of(sharding)
 
 
 def apple_default() -> Any:

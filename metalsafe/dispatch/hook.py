@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import sys
 import threading
 import weakref
@@ -11,14 +12,14 @@ from typing import Any
 import jax
 
 from metalsafe import changes, settings
-from metalsafe.compat import marks, patches, shortcut
+from metalsafe.compat import marks, patches, pmaps, shortcut
 from metalsafe.compat.arrays import placement_of
-from metalsafe.compat.lowering import placeholders
 from metalsafe.compat.names import MISSING, backends_are_initialized
+from metalsafe.compat.provenance import Origin
 from metalsafe.dispatch import devices, startup
 from metalsafe.system.plugins import APPLE_PLATFORMS, PLUGINS
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _installed = False
 _enabled = False
 _tracing = contextvars.ContextVar("tracing", default=False)
@@ -29,21 +30,37 @@ _lowerings: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDi
 def install() -> None:
     global _installed
     startup.check_installation()
-    with _lock:
-        if _installed:
-            return
-        _installed = True
+    with _lock:  # a second thread must not go on while the first is halfway
+        if not _installed:
+            _installed = True
+            _patch()
+
+
+def _patch() -> None:
     if MISSING:
         startup.use_cpu(f"this JAX has moved {', '.join(MISSING)}. Upgrade metalsafe, or use an earlier JAX")
         return
     plugins = PLUGINS.values()
     patches.apply("lowering", _lower)
     patches.apply("ahead_of_time", _lower)
-    patches.apply("pmap", _lower_pmap)
+    patches.apply("any_lowering", _lower)
+    patches.apply("pmap", _lower, _way_for)
+    patches.apply("pmap_devices", _way_for)
+    patches.apply("numpyro_chains", lambda: _enabled)
+    patches.apply("backend_start", _watch_compilers)
+    patches.apply("dlpack")
+    patches.apply("dlpack_device")
     patches.apply("device_put", _device_for)
     patches.apply("shorten_calls", lambda executable: getattr(type(executable), "is_plan", False))
     patches.apply("restart", {plugin.platform for plugin in plugins if plugin.crashes_on_restart}, _forget_lowerings)
     patches.apply("memory_analysis", {plugin.platform for plugin in plugins if plugin.crashes_on_memory_analysis})
+
+
+@functools.cache
+def _watch_compilers() -> None:
+    for name in ("last_check", "client_compile", "client_compile_and_load", "client_deserialize"):
+        patches.apply(name, _check)
+    patches.apply("refined_shapes")
 
 
 @contextlib.contextmanager
@@ -104,34 +121,30 @@ def _lower(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any
     key = (wish, *options.values(), *map(placement_of, arguments), jax.config.jax_enable_x64)
     known = _lowerings.setdefault(jaxpr, {})
     if key not in known:
-        from metalsafe.dispatch import routing  # the engine loads only where it has work
+        from metalsafe.dispatch import parallel, routing  # the engine loads only where it has work
 
-        call = routing.Call(arguments, jaxpr, options, device, platform, committed, _enabled)
-        known.setdefault(key, routing.lowering_for(call))
+        if device and platform in APPLE_PLATFORMS and (count := pmaps.spare_replicas_in(jaxpr)):
+            lowering = parallel.lower_on_cpu_devices(jaxpr, options["name"], count, device)
+        else:
+            lowering = routing.lowering_for(
+                routing.Call(arguments, jaxpr, options, device, platform, committed, _enabled)
+            )
+        known.setdefault(key, lowering)
     return known[key]
 
 
-def _lower_pmap(jaxpr: Any, options: dict[str, Any]) -> Any:
-    lowering = _lower(placeholders(jaxpr), jaxpr, options)
-    return lowering and _PmapLowering(lowering)
+def _way_for(spread: pmaps.Spread) -> pmaps.Way | None:
+    if not (_enabled or _tracing.get() or marks.holds_mark(spread.jaxpr)):
+        return None
+    from metalsafe.dispatch import parallel
+
+    return parallel.way_for(spread)
 
 
-class _PmapLowering:
-    """Hides JAX's jit executable from pmap, whose C++ dispatch would take it for one of its own."""
+def _check(platform: str, module: Any, origin: Origin) -> None:
+    from metalsafe.dispatch import last_check
 
-    fingerprint = None
-
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
-
-    def compile(self, *options: Any, **named: Any) -> "_PmapLowering":
-        return _PmapLowering(self._inner.compile(*options, **named))
-
-    def unsafe_call(self, *arguments: Any) -> Any:
-        return self._inner.unsafe_call(*arguments)
+    last_check.check(platform, module, origin, everywhere=_enabled)
 
 
 def _device_for(x: Any, wanted: Any) -> Any:
