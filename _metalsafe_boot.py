@@ -13,15 +13,19 @@ from typing import Any
 ON, OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off", "none")
 
 
+def _switch() -> str:
+    return os.environ.get("METALSAFE", "").strip().strip("'\"").lower()  # a notebook's %env keeps the quotes
+
+
 def switch_is_on() -> bool:
-    value = os.environ.get("METALSAFE", "").strip().lower()
+    value = _switch()
     if value not in ON + OFF:
         raise ValueError(f"METALSAFE={os.environ['METALSAFE']!r} is not valid: use 1 for on or 0 for off")
     return value in ON
 
 
 def start() -> None:
-    if os.environ.get("METALSAFE", "").strip().lower() not in OFF:
+    if _switch() not in OFF:
         after_importing_jax(_enable)
 
 

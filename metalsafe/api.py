@@ -163,26 +163,34 @@ def configure(**changes: Any) -> contextlib.AbstractContextManager[None]:
 
     In a `with` statement, the change lasts until its end. Functions already called are compiled again.
     """
-    before = settings.current()
-    after = settings.changed(before, changes)
-    if after.disable:
+    before, values = settings.current(), settings.parsed(changes)
+    if values.get("disable"):
         import metalsafe.rewrites.rules.library  # noqa: F401 (it registers the rules)
         from metalsafe.rewrites.registry import switched_off
 
-        switched_off(after.disable)
-    _use(after)
-    undo = contextlib.ExitStack()
-    undo.callback(_use, before)
-    return undo  # type: ignore[return-value]
+        switched_off(values["disable"])
+    block = _Block(settings.push(values))
+    _after_change(before)
+    return block
 
 
-def _use(chosen: settings.Settings) -> None:
-    from metalsafe.reports import (
-        notices,
-        stats,  # noqa: F401 (it writes the report at exit)
-    )
+class _Block:
+    def __init__(self, change: settings.Change) -> None:
+        self._change = change
 
-    if chosen != settings.current():
-        settings.use(chosen)
+    def __enter__(self) -> None:
+        self._change.is_block = True
+
+    def __exit__(self, *_: object) -> None:
+        before = settings.current()
+        settings.end(self._change)
+        _after_change(before)
+
+
+def _after_change(before: settings.Settings) -> None:
+    from metalsafe.reports import notices
+
+    hook.arrange_report()
+    if before != settings.current():
         hook.forget_programs()
         notices.forget()

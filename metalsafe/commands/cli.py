@@ -1,15 +1,13 @@
 """The `metalsafe` command. It imports JAX only for the subcommands that need it."""
 
 import argparse
-import os
 import re
-import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import _metalsafe_boot
 from metalsafe import settings
+from metalsafe.commands import comparing, running
 from metalsafe.system import installation
 
 
@@ -46,8 +44,15 @@ def _parser() -> argparse.ArgumentParser:
 
     run = add(_run)
     run.add_argument("--emulate", action="store_true", help="on an emulated Mac; needs Linux")
-    run.add_argument("--plain", action="store_true", help="without metalsafe, on the bare plugin")
-    _add_emulator_options(run)
+    how = run.add_mutually_exclusive_group()
+    how.add_argument("--plain", action="store_true", help="without metalsafe, on the bare plugin")
+    how.add_argument("--compare", action="store_true", help="run it twice, and time it against the CPU alone")
+    run.add_argument("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
+    emulator = _add_emulator_options(run)
+    emulator.add_argument("--depth", help="how much to check: values (the default), compile, nothing or runtime")
+    emulator.add_argument(
+        "--with", action="append", default=[], dest="extras", metavar="PACKAGE", help="at depth runtime, fetch this too"
+    )
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, default=[], help="passed on to the script")
     add(_doctor).add_argument("--json", action="store_true", help="print the findings as JSON")
@@ -60,31 +65,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_emulator_options(parser: argparse.ArgumentParser) -> None:
+def _add_emulator_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("for the emulator")
     group.add_argument("--macos", type=int, metavar="N", help="the major version of macOS (default: 15)")
     group.add_argument("--plugin", help="the GPU plugin (default: jax-metal)")
+    group.add_argument("--chip", help="the Mac's chip, such as M2 (default: unknown, with the defects of all)")
     group.add_argument("--fault", action="append", default=[], metavar="OP=HOW", help="invent one, as in mps.sin=abort")
+    return group
 
 
 def _run(options: argparse.Namespace) -> int:
     """run an unmodified script under metalsafe"""
-    given = [("--macos", options.macos), ("--plugin", options.plugin), *(("--fault", x) for x in options.fault)]
-    emulator_options = [f"{flag}={value}" for flag, value in given if value is not None]
-    if emulator_options and not options.emulate:
-        return _fail(f"{emulator_options[0].partition('=')[0]} needs --emulate")
-    if not os.path.exists(options.script):
-        return _fail(f"there is no script {options.script}")
-    os.environ["METALSAFE"] = "0" if options.plain else "1"
-    _metalsafe_boot.start()
-    if options.emulate:
-        from metalsafe.emulator.__main__ import main as emulate
-
-        return emulate([*emulator_options, options.script, *options.arguments])
-    sys.path[0] = os.path.dirname(os.path.abspath(options.script))
-    sys.argv = [options.script, *options.arguments]
-    runpy.run_path(options.script, run_name="__main__")
-    return 0
+    given = [(f"--{name}", getattr(options, name)) for name in ("macos", "plugin", "chip", "depth")]
+    given += [*(("--fault", x) for x in options.fault), *(("--with", x) for x in options.extras)]
+    flags = [f"{flag}={value}" for flag, value in given if value is not None]
+    if flags and not options.emulate:
+        return _fail(f"{flags[0].partition('=')[0]} needs --emulate")
+    script = running.Script(options.script, options.module, options.arguments)
+    if not script.exists():
+        return _fail(f"there is no {'module' if script.is_module else 'script'} {script.name}")
+    if options.compare:
+        return comparing.compare(script, flags if options.emulate else None)
+    return running.run(script, flags if options.emulate else None, plain=options.plain)
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -106,7 +108,8 @@ def _selftest(options: argparse.Namespace) -> int:
         return _fail(f"cannot write {options.output}: name a file in a folder that exists")
     faults = dict(fault.partition("=")[::2] for fault in options.fault)
     try:
-        return command.main(options.output, only, {"plugin": options.plugin, "macos": options.macos, "faults": faults})
+        emulator = {"plugin": options.plugin, "macos": options.macos, "chip": options.chip, "faults": faults}
+        return command.main(options.output, only, emulator)
     except (ValueError, RuntimeError) as error:  # the emulator's options, or its tools
         return _fail(error)
 

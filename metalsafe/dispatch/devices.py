@@ -6,11 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from metalsafe import settings
+from metalsafe.backend import hardware
 from metalsafe.compat.arrays import context_mesh, devices_of, is_device_option, placement_of
 from metalsafe.compat.names import UNSPECIFIED, default_device, intermediate_shardings
 from metalsafe.compat.pmaps import is_from_pmap
 from metalsafe.system.plugins import APPLE_PLATFORMS
 
+_SMALL_BYTES = 1 << 20
 _EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_, jax.dtypes.float0)))
 
 
@@ -57,6 +60,14 @@ def must_leave(dtype: Any, device: Any, *, stored: bool = False) -> bool:
 
     support = support_for(device.platform)
     return dtype.name not in support.dtypes and not (stored and dtype.name in support.stored_dtypes)
+
+
+def starts_on_cpu(x: Any) -> bool:
+    """Where speed decides, a small step would otherwise fetch its data from the GPU on every call."""
+    is_small = (
+        isinstance(x, np.ndarray | np.generic | int | float | complex) and getattr(x, "nbytes", 0) <= _SMALL_BYTES
+    )
+    return is_small and (gpu := apple_default()) is not None and hardware.measures_speed(settings.current(), gpu)
 
 
 def device_for(x: Any, wanted: Any) -> Any:

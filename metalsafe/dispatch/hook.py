@@ -30,10 +30,19 @@ _lowerings: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDi
 def install() -> None:
     global _installed
     startup.check_installation()
+    arrange_report()
     with _lock:  # a second thread must not go on while the first is halfway
         if not _installed:
             _installed = True
             _patch()
+
+
+def arrange_report() -> None:
+    """The report is written even for a run that compiles nothing."""
+    if settings.current().report:
+        from metalsafe.reports import saving
+
+        saving.claim()
 
 
 def _patch() -> None:
@@ -78,8 +87,6 @@ def covering_eager_operations() -> Iterator[None]:
 
 def enable() -> None:
     """Sends all of JAX through metalsafe, eager operations included, as METALSAFE=1 does."""
-    if settings.current().report:
-        import metalsafe.reports.stats  # noqa: F401 (it writes the report, even of a run that compiles nothing)
     install()
     _switch(True)
 
@@ -122,6 +129,7 @@ def _lower(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any
     known = _lowerings.setdefault(jaxpr, {})
     if key not in known:
         from metalsafe.dispatch import parallel, routing  # the engine loads only where it has work
+        from metalsafe.reports import saving
 
         if device and platform in APPLE_PLATFORMS and (count := pmaps.spare_replicas_in(jaxpr)):
             lowering = parallel.lower_on_cpu_devices(jaxpr, options["name"], count, device)
@@ -130,6 +138,7 @@ def _lower(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any
                 routing.Call(arguments, jaxpr, options, device, platform, committed, _enabled)
             )
         known.setdefault(key, lowering)
+        saving.after_compiling()
     return known[key]
 
 
@@ -137,8 +146,11 @@ def _way_for(spread: pmaps.Spread) -> pmaps.Way | None:
     if not (_enabled or _tracing.get() or marks.holds_mark(spread.jaxpr)):
         return None
     from metalsafe.dispatch import parallel
+    from metalsafe.reports import saving
 
-    return parallel.way_for(spread)
+    way = parallel.way_for(spread)
+    saving.after_compiling()
+    return way
 
 
 def _check(platform: str, module: Any, origin: Origin) -> None:
@@ -148,6 +160,8 @@ def _check(platform: str, module: Any, origin: Origin) -> None:
 
 
 def _device_for(x: Any, wanted: Any) -> Any:
+    if _enabled and wanted is None and devices.starts_on_cpu(x):
+        return pmaps.cpu_devices()[0]
     return devices.device_for(x, wanted) if _enabled or _tracing.get() else None
 
 

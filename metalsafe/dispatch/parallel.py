@@ -72,12 +72,10 @@ def _survives_vmap(jaxpr: Any, *, conditional: bool = False) -> bool:
 
 
 def _prefers_gpu(report: Report, spread: Spread) -> bool:
-    placement = settings.current().placement
+    chosen = settings.current()
     if not any(stage.device == "GPU" for stage in report.segments) or report.cpu_seconds is None:
         return False
-    if placement == "gpu":
-        return True
-    if placement == "auto" and hardware.is_stand_in(spread.gpu) and not fallbacks_in(report.steps):
+    if chosen.placement == "gpu" or not (hardware.measures_speed(chosen, spread.gpu) or fallbacks_in(report.steps)):
         return True
     return report.seconds < report.cpu_seconds / min(spread.count, os.cpu_count() or 1)
 

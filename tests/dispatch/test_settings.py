@@ -1,5 +1,7 @@
 """Settings, the user's own rules, and the command line's errors."""
 
+import threading
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -21,6 +23,8 @@ pytestmark = pytest.mark.engine
     [
         ({"placement": "metal"}, "auto, fastest, gpu or cpu"),
         ({"fallback": None}, "warn, quiet or error"),
+        ({"fallback": "none"}, "warn, quiet or error"),
+        ({"probe_timeout": "1,5"}, "seconds"),
         ({"guard": True}, "remember, probe or off"),
         ({"float64": "half"}, "cpu or float32"),
         ({"report": "report.txt"}, "stderr or a path that ends in .json"),
@@ -52,6 +56,65 @@ def test_the_environment(monkeypatch):
     monkeypatch.setenv("METALSAFE_FALLBACK", "loud")
     with pytest.raises(ValueError, match="METALSAFE_FALLBACK='loud'"):
         settings.from_environment()
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings", "value"),
+    [
+        ("report", ["STDERR", " stderr\r\n", "'stderr'"], "stderr"),
+        ("report", ["Off", "none", "NONE", "False", "0"], None),
+        ("disable", ["NaN,Linalg", "nan; linalg,", "['nan', 'linalg']", '"LINALG\u00a0nan"'], {"nan", "linalg"}),
+        ("disable", ["none", "None", "off"], set()),
+        ("guard", ["OFF", "None", "0", "false"], "off"),
+        ("placement", ["none", "Auto "], "auto"),
+        ("float64", ["Float32"], "float32"),
+        ("cache_dir", ["None"], None),
+        ("probe_timeout", ["90", " 90.0 ", "90S", "90 s"], 90),
+    ],
+)
+def test_settings_as_people_type_them(monkeypatch, name, spellings, value):
+    for spelling in spellings:
+        monkeypatch.setenv(settings.variable(name), spelling)
+        assert getattr(settings.from_environment(), name) == value
+        with metalsafe.configure(**{name.upper(): spelling}):
+            assert getattr(settings.current(), name) == value
+
+
+def test_a_path_keeps_its_letter_case(tmp_path):
+    with metalsafe.configure(report=f"{tmp_path}/My Run.JSON"):
+        assert settings.current().report == f"{tmp_path}/My Run.JSON"
+
+
+def in_another_thread(action):
+    thread = threading.Thread(target=action)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize("run", [in_another_thread, lambda action: action()], ids=["threads", "tasks"])
+def test_overlapping_blocks_each_undo_only_their_own_change(run):
+    before, later = settings.current(), []
+
+    def begin():
+        later.append(metalsafe.configure(placement="cpu", float64="float32"))
+        later[0].__enter__()
+
+    with metalsafe.configure(placement="cpu", fallback="error"):
+        run(begin)
+    now = settings.current()
+    assert (now.placement, now.float64, now.fallback) == ("cpu", "float32", "warn")
+    later[0].__exit__(None, None, None)
+    assert settings.current() == before
+
+
+def test_a_block_undoes_its_own_threads_changes_and_keeps_anothers():
+    with metalsafe.configure(fallback="error"):
+        metalsafe.configure(float64="float32")
+        others = []
+        in_another_thread(lambda: others.append(metalsafe.configure(probe_timeout=7)))
+    with others[0]:  # only to undo it
+        now = settings.current()
+    assert (now.fallback, now.float64, now.probe_timeout) == ("warn", "cpu", 7)
 
 
 def test_a_disabled_group_leaves_its_defect_on_the_gpu_even_for_a_function_already_called():
@@ -131,6 +194,8 @@ def test_a_rule_needs_a_primitive_and_a_name():
     ("arguments", "variables", "message"),
     [
         (["run", "absent.py"], {}, "there is no script absent.py"),
+        (["run", "-m", "absent.tool"], {}, "there is no module absent.tool"),
+        (["run", "--compare", "--plain", "absent.py"], {}, "not allowed with"),
         (["run", "--macos=14", "absent.py"], {}, "--macos needs --emulate"),
         (["selftest", "-k", "("], {}, "not a regular expression"),
         (["selftest", "--output", "absent/x.json"], {}, "cannot write"),

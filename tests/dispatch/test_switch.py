@@ -72,6 +72,19 @@ def test_complex_and_float64_arrays_across_eager_calls(everywhere, placement):
             assert (jax.device_put(x, CPU) + 1).devices() == {CPU}
 
 
+def test_where_speed_decides_small_data_starts_on_the_cpu(everywhere):
+    with metalsafe.configure(placement="fastest"):
+        small, large = jax.device_put(floats(8)), jax.device_put(np.zeros(1 << 19, np.float32))
+        assert (small.devices(), small._committed, large.devices()) == ({CPU}, False, {GPU})
+
+
+@pytest.mark.parametrize("first", ["enable()", "stats()", "Report"])
+def test_metalsafe_may_be_the_one_that_imports_jax(tmp_path, first):
+    code = f"import metalsafe, sys; metalsafe.{first}; print(sys.modules['metalsafe.dispatch.hook']._enabled)"
+    run = python("-c", code, cwd=tmp_path, METALSAFE="1", METALSAFE_REPORT="stderr")
+    assert run.stdout == "True\n", run.stderr
+
+
 def test_unset_or_zero_it_imports_nothing(tmp_path):
     code = "import sys, jax; print(sorted(name for name in sys.modules if name.lstrip('_').startswith('metalsafe')))"
     assert python("-c", code, cwd=tmp_path).stdout == "[]\n"
