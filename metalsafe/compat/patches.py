@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import _metalsafe_boot
-from metalsafe.compat import names, pmaps, shortcut, wrappers
+from metalsafe.compat import bridging, names, pmaps, shortcut, wrappers
 from metalsafe.compat.provenance import Origin
 
 
@@ -115,6 +115,43 @@ PATCHES = {
         "stages:Compiled memory_analysis",
         wrappers.memory_analysis,
         "Answers None where asking would crash jax-metal.",
+    ),
+    # These apply only where jax-metal needs the bridge, whose trial shows whether a JAX can do without one.
+    "bridge_trial": Patch(
+        "xla_bridge:discover_pjrt_plugins",
+        bridging.discovery,
+        "Has the bridge tried in a child process before any plugin is loaded.",
+        optional=True,
+    ),
+    "bridge_table": Patch(
+        "xla_bridge:register_plugin",
+        bridging.registration,
+        "Registers the bridge's table of functions in place of jax-metal's own.",
+        optional=True,
+    ),
+    "bridge_shardy": Patch(
+        "compiler:backend_compile_and_load",
+        bridging.compilation,
+        "Takes the marks of sharding, which jax-metal cannot read, out of a program.",
+        optional=True,
+    ),
+    "bridge_older_shardy": Patch(
+        "compiler:backend_compile",
+        bridging.compilation,
+        "The same, under the function's earlier name.",
+        optional=True,
+    ),
+    "bridge_copy": Patch(
+        "dispatch:_device_put_sharding_impl",
+        bridging.copying,
+        "Makes the copy within the GPU that `device_put(may_alias=False)` asks for, and jax-metal refuses.",
+        optional=True,
+    ),
+    "bridge_layouts": Patch(
+        "interpreters.pxla:UnloadedMeshExecutable load",
+        bridging.layouts,
+        "Gives `input_formats` and `output_formats` the layouts that jax-metal does not tell.",
+        optional=True,
     ),
 }
 

@@ -1,4 +1,7 @@
-"""Keeps an installation that cannot work from stopping the program. It starts no backend."""
+"""Sets up the bridge where it is needed, and keeps an installation that cannot work from stopping the program.
+
+It starts no backend.
+"""
 
 import os
 import threading
@@ -16,14 +19,45 @@ def check_installation() -> None:
         return
     import jax
 
-    chosen = [name.strip() for name in (jax.config.jax_platforms or "").split(",") if name.strip()]
-    if (not chosen or JAX_METAL.platform in chosen) and (problem := installation.jax_metal_problem()):
+    chosen = _chosen_platforms()
+    if _wants_jax_metal() and (problem := installation.jax_metal_problem()):
         use_cpu(str(problem))
         return
     if installation.installed(JAX_METAL.distribution):
         os.environ.setdefault("ENABLE_PJRT_COMPATIBILITY", "1")  # or jaxlib refuses the plugin's older interface
     if "cpu" not in chosen and not APPLE_PLATFORMS.isdisjoint(chosen) and not _backends_started():
         jax.config.update("jax_platforms", ",".join([*chosen, "cpu"]))
+    if installation.needs_bridge():
+        _set_up_bridge()
+
+
+def _chosen_platforms() -> list[str]:
+    import jax
+
+    return [name.strip() for name in (jax.config.jax_platforms or "").split(",") if name.strip()]
+
+
+def _wants_jax_metal() -> bool:
+    chosen = _chosen_platforms()
+    return not chosen or JAX_METAL.platform in chosen
+
+
+def _set_up_bridge() -> None:
+    from metalsafe.bridge import loading
+    from metalsafe.compat.bridging import plugins_are_loaded
+
+    needs = f"JAX {installation.installed('jax')} needs metalsafe's bridge to use jax-metal"
+
+    def on_failure(cause: str) -> None:
+        use_cpu(f"{needs}, and that does not work here: {cause}. To try it again and get advice, run: metalsafe doctor")
+
+    if not plugins_are_loaded():
+        loading.install(_wants_jax_metal, on_failure)
+    elif _wants_jax_metal():
+        use_cpu(
+            f"{needs}, and had started its backends before metalsafe was imported. "
+            "Import metalsafe before the first use of JAX, or start Python with METALSAFE=1"
+        )
 
 
 def use_cpu(reason: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 
 from metalsafe.system import installation, plugins
 
-from . import build
+from . import build, wheels
 from .plugins import STAND_INS
 
 VARIABLE = "METALSAFE_EMULATOR"
@@ -132,6 +132,8 @@ def announce(settings: Settings) -> None:
 
 def _distribution(settings: Settings) -> Path:
     """A folder that, once on the path, makes importlib.metadata find the plugin."""
+    if folder := wheels.python_side(settings.plugin):
+        return folder
     name = f"{settings.plugin.replace('-', '_')}-{settings.version}"
     metadata = _DISTRIBUTIONS / name / f"{name}.dist-info" / "METADATA"
     if not metadata.exists():

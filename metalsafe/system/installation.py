@@ -13,16 +13,18 @@ import shutil
 import sys
 from pathlib import Path
 
-from metalsafe.system.plugins import JAX_METAL, PLUGINS
+from packaging.version import InvalidVersion, Version
+
+from metalsafe.system.plugins import BRIDGE, JAX_METAL, PLUGINS
 
 assert JAX_METAL.jax and JAX_METAL.version
-OLDEST_JAX, NEWEST_JAX = JAX_METAL.jax
+OLDEST_JAX, LAST_UNBRIDGED_JAX = JAX_METAL.jax
 OLDEST_PLUGIN = JAX_METAL.version
 EMULATED_PROCESSOR = "METALSAFE_EMULATOR_PROCESSOR"  # the variable by which the emulator names its chip
 UPDATE_MACOS = "softwareupdate --fetch-full-installer"
 
-_WORKING_SET = (f"jax=={NEWEST_JAX}", f"jaxlib=={NEWEST_JAX}", f"jax-metal=={OLDEST_PLUGIN}")
-_NEWEST_PYTHON = (3, 13)  # the last for which that jaxlib was built
+_WORKING_SET = ("--upgrade", f"jax<={BRIDGE.newest_jax}", f"jaxlib<={BRIDGE.newest_jax}", f"jax-metal=={OLDEST_PLUGIN}")
+_LAST_UNBRIDGED_PYTHON = (3, 13)  # the last for which that jaxlib was built
 _SHARED_JAXLIB: dict[tuple[int, ...], tuple[int, ...]] = {(0, 4, 37): (0, 4, 36)}  # a jax that came without a jaxlib
 
 
@@ -47,10 +49,16 @@ def installed(name: str) -> str | None:
 
 
 def release(version: str) -> tuple[int, ...]:
-    """The first three numbers of a version: (0, 5, 0) for "0.5" and for "0.5.0.dev20250117"."""
-    match = re.match(r"\d+(\.\d+)*", version)
-    numbers = map(int, match[0].split(".")) if match else ()
-    return (*numbers, 0, 0, 0)[:3]
+    """The first three numbers of a version: (0, 5, 0) for "0.5" and for "0.5.0.dev20250117". Zeros if it is none."""
+    try:
+        return (*Version(version).release, 0, 0)[:3]
+    except InvalidVersion:
+        return (0, 0, 0)
+
+
+def needs_bridge() -> bool:
+    """Whether jax-metal is installed with a jaxlib that cannot drive it unaided."""
+    return bool(installed(JAX_METAL.distribution)) and release(installed("jaxlib") or "") > release(LAST_UNBRIDGED_JAX)
 
 
 def macos_version() -> tuple[int, int] | None:
@@ -95,13 +103,19 @@ def pip_command(verb: str, *arguments: str) -> str:
 
 def jax_metal_command() -> str:
     """The command that installs jax-metal with a JAX that it can run."""
-    return new_python_command() if sys.version_info[:2] > _NEWEST_PYTHON else pip_command("install", *_WORKING_SET)
+    return pip_command("install", *_WORKING_SET)
 
 
-def new_python_command() -> str:
+def unbridged_command() -> str:
+    """The command that installs jax-metal with the last JAX that needs no bridge."""
+    pins = (f"jax=={LAST_UNBRIDGED_JAX}", f"jaxlib=={LAST_UNBRIDGED_JAX}", f"jax-metal=={OLDEST_PLUGIN}")
+    return new_python_command(pins) if sys.version_info[:2] > _LAST_UNBRIDGED_PYTHON else pip_command("install", *pins)
+
+
+def new_python_command(packages: tuple[str, ...] = _WORKING_SET) -> str:
     """The command that makes a virtual environment, .venv-metal, with an arm64 Python and a working jax-metal."""
     venv = [sys.executable, "-m", "uv", "venv", "--seed", "--python", "cpython-3.12-macos-aarch64-none", ".venv-metal"]
-    install = [".venv-metal/bin/python", "-m", "pip", "install", *_WORKING_SET]
+    install = [".venv-metal/bin/python", "-m", "pip", "install", *packages]
     return " && ".join([pip_command("install", "uv"), shlex.join(venv), shlex.join(install)])
 
 
@@ -138,10 +152,15 @@ def _version_problem(plugin: str) -> Problem | None:
     if jax is None or jaxlib is None:
         return Problem(f"{'jaxlib' if jax else 'jax'} is not installed", jax_metal_command())
     for name, version in [("jax", jax), ("jaxlib", jaxlib)]:
-        if not release(OLDEST_JAX) <= release(version) <= release(NEWEST_JAX):
-            cause = f"jax-metal {plugin} works with {name} {OLDEST_JAX} to {NEWEST_JAX}, and {version} is installed"
+        if release(version) < release(OLDEST_JAX):
+            cause = f"jax-metal {plugin} needs {name} {OLDEST_JAX} or later, and {version} is installed"
             return Problem(cause, jax_metal_command())
-    # Apple asks for equal versions, though pip allows some others.
-    if release(jaxlib) not in (release(jax), _SHARED_JAXLIB.get(release(jax))):
+    if not _match(release(jax), release(jaxlib)):
         return Problem(f"jax {jax} and jaxlib {jaxlib} do not match", jax_metal_command())
     return None
+
+
+def _match(jax: tuple[int, ...], jaxlib: tuple[int, ...]) -> bool:
+    if needs_bridge():  # whose trial judges the pair
+        return jaxlib <= jax
+    return jaxlib in (jax, _SHARED_JAXLIB.get(jax))  # Apple asks for equal versions, though pip allows some others

@@ -11,7 +11,9 @@ class Plugin:
     is_default: bool = True  # whether JAX chooses it without JAX_PLATFORMS
     is_maintained: bool = True
     version: str | None = None  # the oldest that metalsafe works with
-    jax: tuple[str, str] | None = None  # the oldest and newest JAX that can drive it, if its metadata does not say
+    jax: tuple[str, str] | None = (
+        None  # the oldest and newest JAX that can drive it unaided, if its metadata does not say
+    )
     stablehlo: str | None = None  # the newest that it reads, if that is older than jaxlib's
     # Quirks outside its programs' operations:
     hides_uint64: bool = False  # uint64 must be passed as int64
@@ -43,3 +45,16 @@ _ALL = (
 )
 PLUGINS = {plugin.distribution: plugin for plugin in _ALL}
 APPLE_PLATFORMS = frozenset(plugin.platform for plugin in _ALL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bridge:
+    """What lets a later JAX drive a plugin. metalsafe/bridge has the code."""
+
+    plugin: Plugin
+    version: int  # raise it with any change that could alter a trial's verdict, or what the guard has learned
+    interface: tuple[int, int]  # the version of the PJRT C API that the plugin must have
+    newest_jax: str  # that it was tested with; the `metal` extra installs no later one
+
+
+BRIDGE = Bridge(JAX_METAL, version=1, interface=(0, 47), newest_jax="0.12.2")

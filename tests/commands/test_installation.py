@@ -2,6 +2,7 @@
 
 import importlib.util
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from metalsafe.system import installation
+from metalsafe.system.plugins import BRIDGE
 
 WORKING = {"jax-metal": "0.1.1", "jax": "0.5.0", "jaxlib": "0.5.0"}
 
@@ -43,7 +45,16 @@ def test_macos_version(machine, text, expected):
 
 
 @pytest.mark.parametrize(
-    ("jax", "jaxlib"), [("0.4.34", "0.4.34"), ("0.4.37", "0.4.36"), ("0.5.0", "0.5.0"), ("0.5.0.dev1", "0.5.0+local")]
+    ("jax", "jaxlib"),
+    [
+        ("0.4.34", "0.4.34"),
+        ("0.4.37", "0.4.36"),
+        ("0.5.0", "0.5.0"),
+        ("0.5.0.dev1", "0.5.0+local"),
+        ("0.5.2", "0.5.1"),
+        ("0.12.2", "0.12.2"),
+        ("9.0.0", "9.0.0"),
+    ],
 )
 @pytest.mark.parametrize("macos", ["14.4", "26.1", ""])
 def test_a_working_installation_has_no_problem(machine, jax, jaxlib, macos):
@@ -66,10 +77,8 @@ def test_without_jax_metal_nothing_can_mismatch(machine):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"jax": "0.5.1", "jaxlib": "0.5.1"}, "0.5.1 is installed"),
-        ({"jax": "0.10.2", "jaxlib": "0.10.2"}, "0.10.2 is installed"),
         ({"jax": "0.4.4", "jaxlib": "0.4.4"}, "0.4.4 is installed"),
-        ({"jaxlib": "0.6.2"}, "with jaxlib 0.4.34 to 0.5.0"),
+        ({"jaxlib": "0.6.2"}, "do not match"),
         ({"jax": "0.4.35", "jaxlib": "0.4.34"}, "do not match"),
         ({"jaxlib": None}, "jaxlib is not installed"),
         ({"jax-metal": "0.1.0"}, "jax-metal 0.1.0 is too old"),
@@ -78,9 +87,30 @@ def test_without_jax_metal_nothing_can_mismatch(machine):
 def test_wrong_versions_are_named_and_the_fix_mends_them(machine, changes, named):
     problem = machine(WORKING | changes)
     assert named in problem.cause
-    pinned = dict(word.split("==") for word in shlex.split(problem.fix) if "==" in word)
-    assert pinned == WORKING
+    pinned = dict(re.split("[<=]=", word) for word in shlex.split(problem.fix) if "=" in word)
+    assert pinned == {"jax-metal": "0.1.1", "jax": BRIDGE.newest_jax, "jaxlib": BRIDGE.newest_jax}
     assert machine(pinned) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "needed"),
+    [
+        ({}, False),
+        ({"jaxlib": "0.5.1"}, True),
+        ({"jaxlib": "0.12.0.1"}, True),
+        ({"jaxlib": "0.12.2", "jax-metal": None}, False),
+    ],
+)
+def test_only_jax_metal_with_a_later_jaxlib_needs_the_bridge(machine, changes, needed):
+    machine(WORKING | changes)
+    assert installation.needs_bridge() == needed
+
+
+def test_the_metal_extra_stops_at_the_newest_tested_jax():
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert re.findall(r'"(jax|jaxlib)>=0.4.34,<=([\d.]+)"', project) == [
+        (x, BRIDGE.newest_jax) for x in ("jax", "jaxlib")
+    ]
 
 
 def test_old_macos(machine):
@@ -99,7 +129,7 @@ def test_rosetta_is_told_from_an_intel_mac(machine):
 def test_a_python_too_new_for_that_jaxlib_is_replaced(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "version_info", (3, 14, 0))
-        command = installation.jax_metal_command()
+        command = installation.unbridged_command()
     assert "cpython-3.12" in command
 
 

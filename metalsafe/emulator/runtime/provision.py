@@ -43,7 +43,11 @@ def _pin(text: str) -> tuple[str, str | None]:
         requirement = Requirement(text)
     except InvalidRequirement:
         requirement = None
-    pins = [each.version for each in requirement.specifier if each.operator == "=="] if requirement else []
+    pins = (
+        [each.version for each in requirement.specifier if each.operator == "==" and "*" not in each.version]
+        if requirement
+        else []
+    )
     if not requirement or requirement.url or len(requirement.specifier) != len(pins) or len(pins) > 1:
         raise ValueError(f"{text!r} is not valid as a package: use NAME or NAME==VERSION")
     return canonicalize_name(requirement.name), pins[0] if pins else None
