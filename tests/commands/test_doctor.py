@@ -5,21 +5,35 @@ import json
 import os
 import platform
 import site
+import stat
 import subprocess
 import sys
+import venv
+from pathlib import Path
 
 import pytest
 
+from metalsafe.bridge import trial
 from metalsafe.commands import doctor
+from metalsafe.commands.doctor import gpu, switch
+from metalsafe.commands.doctor import versions as version_checks
+from metalsafe.commands.doctor.findings import Finding
 from metalsafe.system import installation
+from metalsafe.system.plugins import BRIDGE
 
 WORKING = {"jax-metal": "0.1.1", "jax": "0.5.0", "jaxlib": "0.5.0"}
 NEW = {"jax": "0.11.0", "jaxlib": "0.11.0"}
 REQUIRES = {
     "jax-mps": ["jax<0.12,>=0.11.0", "jaxlib<0.12,>=0.11.0", "jax>=99; extra == 'never'"],
     "applejax": ["jax (<0.10,>=0.9.0)"],
+    "jax-metallib": [
+        "JAXlib ~= 0.9, != 0.11.*; python_version >= '3'",
+        "jax<0.1; python_version < '3'",
+        "no such form",
+    ],
 }
-PINS = "jax==0.5.0 jaxlib==0.5.0 jax-metal==0.1.1"
+PINS = f"'jax<={BRIDGE.newest_jax}' 'jaxlib<={BRIDGE.newest_jax}' jax-metal==0.1.1"
+CONFIG = "import types; config = types.SimpleNamespace(jax_platforms=None)\n"
 
 
 @pytest.fixture
@@ -27,29 +41,32 @@ def mac(monkeypatch, tmp_path):
     """Gives the problems found on a Mac with these distributions and this text for `jax.py`."""
     for name in [name for name in os.environ if name.startswith(("METALSAFE", "JAX_PLATFORMS"))]:
         monkeypatch.delenv(name)
-    (tmp_path / "metalsafe.pth").touch()
+    monkeypatch.setattr(switch, "_acts", lambda: True)
+    monkeypatch.setattr(trial, "run", lambda settings: trial.Verdict(None))
     monkeypatch.setattr(site, "getsitepackages", lambda: [str(tmp_path)])
     monkeypatch.setattr(site, "ENABLE_USER_SITE", False)
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
     monkeypatch.setattr(importlib.metadata, "requires", REQUIRES.get)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
 
     def problems(versions=WORKING, macos="15.5", jax=None):
         with monkeypatch.context() as patch:
             if jax is None:
-                patch.setattr(doctor, "_try_jax", lambda: ({"platform": "METAL", "right": True}, "", ""))
+                patch.setattr(gpu, "_small_program", lambda plugins: Finding("gpu", "ok", ""))
             else:
-                (tmp_path / "jax.py").write_text(jax)
-            patch.setattr(installation, "installed", versions.get)
-            patch.setattr(doctor, "installed", versions.get)
+                (tmp_path / "jax.py").write_text(CONFIG + jax)
+            for module in (installation, doctor, version_checks):
+                patch.setattr(module, "installed", versions.get)
             patch.setattr(platform, "mac_ver", lambda: (macos, ("", "", ""), "arm64"))
             return [finding for finding in doctor.examine() if finding.status == "problem"]
 
     return problems
 
 
-@pytest.mark.parametrize("versions", [WORKING, NEW | {"jax-mps": "0.11.1"}, NEW | {"jax-graft": "0.0.5"}])
+@pytest.mark.parametrize(
+    "versions", [WORKING, WORKING | NEW, NEW | {"jax-mps": "0.11.1"}, NEW | {"jax-graft": "0.0.5"}]
+)
 def test_a_healthy_mac(mac, versions):
     assert mac(versions, macos="26.1") == []
 
@@ -57,21 +74,64 @@ def test_a_healthy_mac(mac, versions):
 @pytest.mark.parametrize(
     ("versions", "cause", "fix"),
     [
-        (WORKING | NEW, "works with jax 0.4.34 to 0.5.0", PINS),
+        (WORKING | {"jaxlib": "0.11.0"}, "do not match", PINS),
+        (NEW | {"jax-metallib": "0.9.4"}, "needs jaxlib!=0.11.*,~=0.9", "'jaxlib!=0.11.*,~=0.9'"),
         ({"jax": "0.5.0", "jaxlib": "0.5.0"}, "no GPU plugin", PINS),
         (WORKING | {"jax": None}, "not installed", PINS),
         (NEW | {"jax": "0.12.1", "jax-mps": "0.11.1"}, "needs jax<0.12,>=0.11.0", "'jaxlib<0.12,>=0.11.0'"),
         (NEW | {"applejax": "0.9.7"}, "needs jax<0.10,>=0.9.0", "'jax<0.10,>=0.9.0'"),
         (NEW | {"jax-graft": "0.0.5"}, "needs macOS 26.0", "softwareupdate"),
         (NEW | {"metaljax": "0.11.9"}, "only when asked", "export JAX_PLATFORMS=metal,cpu"),
-        (NEW | {"jax-mps": "0.11.1", "jax-metal": "0.1.1"}, "jax-metal 0.1.1 works with", "uninstall"),
-        (NEW | {"jax-mps": "0.11.1", "jax-metallib": "0.9.4"}, "the same platform, mps", "jax-mps jax-metallib &&"),
+        (NEW | {"jax-mps": "0.11.1", "jax-metal": "0.1.0"}, "jax-metal 0.1.0 is too old", "uninstall"),
     ],
 )
 def test_problems_with_what_is_installed(mac, versions, cause, fix):
     problem = mac(versions)[0]
     assert cause in problem.detail
     assert fix in problem.fix
+
+
+def test_two_plugins_for_one_platform(mac):
+    problem = mac(NEW | {"jax-mps": "0.11.1", "jax-metallib": "0.9.4"})[-1]
+    assert "the same platform, mps" in problem.detail
+    assert "jax-mps jax-metallib &&" in problem.fix
+
+
+@pytest.mark.parametrize(
+    ("jaxlib", "output", "fix"),
+    [
+        ("0.11.0", "", "jax==0.5.0 jaxlib==0.5.0"),
+        ("9.0.0", "", PINS),
+        ("0.11.0", "mps dialect version is 1.0.0, can't parse version 1.1.0", "softwareupdate"),
+    ],
+)
+def test_a_bridge_that_fails_its_trial(mac, monkeypatch, jaxlib, output, fix):
+    monkeypatch.setattr(trial, "run", lambda settings: trial.Verdict("its trial ended with SIGBUS", output=output))
+    (problem,) = mac(WORKING | {"jax": jaxlib, "jaxlib": jaxlib})
+    assert problem.check == "bridge"
+    assert fix in problem.fix
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_the_switch_is_tried_in_a_new_python(monkeypatch, tmp_path, has_file):
+    venv.create(tmp_path, symlinks=True)
+    (packages,) = tmp_path.glob("lib/*/site-packages")
+    (packages / "checkout.pth").write_text(str(Path(__file__).parents[2]))
+    real = next(path for folder in site.getsitepackages() for path in Path(folder).glob("metalsafe.pth"))
+    (packages / "metalsafe.pth").write_text(real.read_text() if has_file else "")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bin" / "python"))
+    finding = switch.check_switch()
+    assert (finding.status, "has no effect" in finding.detail) == (("ok", False) if has_file else ("problem", True))
+
+
+def test_a_hidden_pth_file(mac, monkeypatch, tmp_path):
+    for name in ("metalsafe.pth", "__editable__.metalsafe-0.1.0.pth", "other.pth"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(switch, "_acts", lambda: False)
+    monkeypatch.setattr(switch, "_flags", lambda path: stat.UF_HIDDEN)
+    (problem,) = mac()
+    assert "hidden flag" in problem.detail
+    assert problem.fix == f"chflags nohidden {tmp_path}/__editable__.metalsafe-0.1.0.pth {tmp_path}/metalsafe.pth"
 
 
 def test_rosetta(mac, monkeypatch):
@@ -109,7 +169,7 @@ def test_a_bad_setting(mac, monkeypatch, name, fix):
     ],
 )
 def test_a_missing_pth_file_is_reinstalled_from_where_it_came(mac, monkeypatch, tmp_path, origin, source):
-    (tmp_path / "metalsafe.pth").unlink()
+    monkeypatch.setattr(switch, "_acts", lambda: False)
     (tmp_path / "direct_url.json").write_text(json.dumps(origin))
     monkeypatch.setattr(importlib.metadata, "distribution", lambda name: importlib.metadata.PathDistribution(tmp_path))
     (problem,) = mac()
@@ -140,7 +200,7 @@ def test_error_texts_are_recognized(mac, error, cause, fix):
 @pytest.mark.parametrize(
     ("jax", "cause"),
     [
-        ("import os; os.kill(os.getpid(), 9)", "JAX crashed (Killed"),
+        ("import os; os.kill(os.getpid(), 9)", "JAX crashed (SIGKILL"),
         ("jit = lambda f: f; default_backend = lambda: 'cpu'", "JAX finds no GPU"),
         ("jit = lambda f: abs; default_backend = lambda: 'METAL'", "a wrong result on METAL"),
     ],
@@ -151,7 +211,7 @@ def test_a_gpu_that_fails_without_an_error(mac, jax, cause):
 
 
 def test_a_hang_ends_at_the_time_limit(mac, monkeypatch):
-    monkeypatch.setattr(doctor, "TIME_LIMIT_S", 0.2)
+    monkeypatch.setattr(gpu, "TIME_LIMIT_S", 0.2)
     (problem,) = mac(jax="import signal; signal.pause()")
     assert problem.detail == "JAX gave no answer in 0.2 s"
 
@@ -163,6 +223,7 @@ def test_the_report_where_jax_cannot_start(tmp_path):
     child = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     report = json.loads(child.stdout)
     assert (child.returncode, report["version"], report["ok"]) == (1, 1, False)
+    assert all(list(finding) == ["check", "status", "detail", "fix"] for finding in report["findings"])
     assert report["findings"][-1]["detail"] == "JAX failed: ImportError: broken"
 
 
