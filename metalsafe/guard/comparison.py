@@ -7,7 +7,7 @@ import numpy as np
 
 from metalsafe.ir.nodes import is_float
 
-_TOLERANCE = {
+TOLERANCE = {
     "bfloat16": 5e-2,
     "float16": 1e-2,
     "float32": 1e-4,
@@ -21,7 +21,7 @@ def differing(got: Any, want: Any, slack: float = 1) -> Any:
     """Where two arrays of one type differ. Integers must be equal, and NaNs and infinities must coincide."""
     if not (is_float(want.dtype) or want.dtype.kind == "c"):
         return np.asarray(got != want)
-    tolerance = _TOLERANCE.get(want.dtype.name, 1e-3) * slack
+    tolerance = TOLERANCE.get(want.dtype.name, 1e-3) * slack
     wide = np.complex128 if want.dtype.kind == "c" else np.float64
     with np.errstate(all="ignore"):
         got, want = got.astype(wide), want.astype(wide)

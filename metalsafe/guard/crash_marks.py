@@ -1,63 +1,102 @@
 """Marks that outlive a process only if it dies while a program compiles or first runs.
 
 The process holds a lock on its mark, which the system releases when it ends, however it ends. So a mark that can be
-locked is a dead one's, whatever has become of its process id.
+locked is a dead one's, whatever has become of its process id. What the mark then holds tells how the process ended.
 """
 
 import atexit
+import collections
 import contextlib
 import fcntl
 import os
+import threading
+import time
 import uuid
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from metalsafe.guard import last_words
+from metalsafe.guard.last_words import Ending
 from metalsafe.system.store import Store
 
-_own: dict[str, int] = {}  # the path of each, and the process that made it
+_lock = threading.RLock()
+_process = uuid.uuid4().hex
+_own: dict[str, int] = {}  # the path and the descriptor of each
+
+
+class Death(NamedTuple):
+    program: str
+    activity: str
+    ending: Ending
+    seconds: float  # from the start of the activity, if the ending is known
+    is_alone: bool  # whether the process had no other mark
+    path: str
 
 
 @contextlib.contextmanager
 def marked(store: Store, program: str, activity: str) -> Iterator[None]:
-    folder, token = os.path.join(store.folder, "marks"), uuid.uuid4().hex
-    draft, path, descriptor = (
-        os.path.join(folder, f".{token}"),
-        os.path.join(folder, f"{program}.{activity}.{token}"),
-        -1,
-    )
-    _own[path] = os.getpid()
+    folder = os.path.join(store.folder, "marks")
+    token = f"{_process}-{threading.get_native_id()}-{time.time_ns()}"
+    draft, path = os.path.join(folder, f".{token}"), os.path.join(folder, f"{program}.{activity}.{token}")
     try:
-        with store.tolerating("write"):
+        with store.tolerating("write"), _lock:
             os.makedirs(folder, exist_ok=True)
-            descriptor = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+            descriptor = _own[path] = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            last_words.write_to(descriptor)
             os.rename(draft, path)  # only now, so that nobody finds it unlocked
         yield
     finally:
-        _remove(path)
-        if descriptor >= 0:
-            _remove(draft)
+        _remove(draft)
+        _release(path)
+
+
+def _release(path: str) -> None:
+    with _lock:
+        if (descriptor := _own.pop(path, None)) is not None:
+            _remove(path)
+            last_words.write_to(next(iter(_own.values()), None))
             os.close(descriptor)
-        del _own[path]
 
 
-def take_dead(store: Store) -> Iterator[tuple[str, str]]:
-    """The program and activity of each mark that a dead process left. It is removed once the caller has seen it."""
+def deaths(store: Store) -> list[Death]:
+    """One for each mark that a dead process left. They stay until `bury` is called."""
     folder = os.path.join(store.folder, "marks")
+    by_process = collections.defaultdict(list)
     with store.tolerating("read"):
         for name in os.listdir(folder) if os.path.exists(folder) else ():
             path, parts = os.path.join(folder, name), name.split(".")
-            if len(parts) == 3 and parts[0].isalnum() and path not in _own and _is_abandoned(path):
-                yield parts[0], parts[1]
-                _remove(path)
+            if (
+                len(parts) == 3
+                and parts[0].isalnum()
+                and not parts[2].startswith(_process)
+                and (left := _left_in(path))
+            ):
+                by_process[parts[2].partition("-")[0]].append((path, parts, *left))
+    found = []
+    for marks in by_process.values():
+        words, when = max((words, when) for _, _, words, when in marks)  # it wrote into only one of them
+        for path, (program, activity, token), _, _ in marks:
+            start = token.rpartition("-")[2]
+            seconds = (when - int(start)) / 1e9 if words and start.isdecimal() else 0.0
+            found.append(Death(program, activity, last_words.ending_in(words), seconds, len(marks) == 1, path))
+    return found
 
 
-def _is_abandoned(path: str) -> bool:
+def bury(death: Death) -> None:
+    _remove(death.path)
+
+
+def _left_in(path: str) -> tuple[bytes, int] | None:
+    """The start of a dead process's mark, and when it was written. None if the process lives."""
     try:
         with open(path, "rb") as file:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return os.fstat(file.fileno()).st_nlink > 0  # its owner removes it before it lets go
+            status = os.fstat(file.fileno())
+            # A living owner removes it before it lets go.
+            return (file.read(100), status.st_mtime_ns) if status.st_nlink else None
     except OSError:
-        return False
+        return None
 
 
 def _remove(path: str) -> None:
@@ -66,8 +105,18 @@ def _remove(path: str) -> None:
 
 
 @atexit.register
-def _remove_own() -> None:
+def _release_all() -> None:
     """A daemon thread may be compiling when the program ends normally."""
-    for path, owner in list(_own.items()):
-        if owner == os.getpid():
-            _remove(path)
+    for path in list(_own):
+        _release(path)
+
+
+def _disown() -> None:
+    """The marks, and how they end, are the parent's."""
+    global _lock, _process
+    _lock, _process = threading.RLock(), uuid.uuid4().hex
+    _own.clear()
+    last_words.write_to(None)
+
+
+os.register_at_fork(after_in_child=_disown)

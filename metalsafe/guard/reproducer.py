@@ -1,31 +1,34 @@
-"""Writes a stand-alone script for a bug report: the failing operations in plain JAX, on random inputs.
+"""Writes a stand-alone script for a bug report: the failing operations in plain JAX, on invented inputs.
 
-It holds shapes and types, and none of the user's values, names or paths.
+It holds shapes and types, and none of the user's values, names or paths. It is kept only if it shows the fault.
 """
 
-import enum
 import hashlib
 import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-import jax.extend.core.primitives
 import numpy as np
 from jax import lax
 
 from metalsafe.backend.lowering import GpuCode
 from metalsafe.backend.target import Target
-from metalsafe.ir.nodes import Block, Op, Value, captures, closed
+from metalsafe.guard import probe
+from metalsafe.guard.comparison import TOLERANCE
+from metalsafe.guard.probe import Failure, Symptom, Unavailable
+from metalsafe.guard.source import function_source
+from metalsafe.ir.nodes import Block, Op, Value, captures, closed, constant
 from metalsafe.ir.passes import Pass
 from metalsafe.system import installation
 
+_KINDS = ("signed", "special", "large", "tiny")  # the script's `invented` has them; the mildest come first
+_SEEDS = 12  # an input of one element needs that many draws to meet most special values
+_INPUTS_VARIED_ALONE = 4
+_MOST_CONSTANT_ELEMENTS = 256  # that are written out
+Inputs = tuple[list[str], int]  # the kind of each, and the seed
+
 _SCRIPT = '''\
 """Runs a few operations on the CPU and on the default device, and compares the results. Run it without metalsafe."""
-
-# Format 1. The inputs are random, so a fault that needs special values may not show.
-SYMPTOM = {symptom!r}
-SEEN_WITH = {versions!r}
 
 import jax
 import jax.numpy as jnp
@@ -33,120 +36,158 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
-jax.config.update("jax_enable_x64", {x64})
+# Format 2. All the values here are invented.
+SYMPTOM = {symptom!r}
+SEEN_WITH = {versions!r}
+TYPES = {types!r}
+TOLERANCE = {tolerance!r}
 
 
 {function}
 
 
-random = np.random.default_rng(0)
-arguments = [{arguments}]
-with jax.default_device(jax.devices("cpu")[0]):
-    expected = jax.jit(program)(*arguments)
-for got, want in zip(jax.jit(program)(*arguments), expected):
-    np.testing.assert_allclose(np.asarray(got, float), np.asarray(want, float), rtol=1e-2, atol=1e-4)
-print("The fault did not show on", jax.devices()[0])
+def invented(random, kind, shape, dtype):
+    if dtype.kind == "b":
+        return random.integers(0, 2, shape)
+    if dtype.kind == "c":
+        parts = [invented(random, kind, shape, jnp.finfo(dtype).dtype) for _ in range(2)]
+        return np.stack(parts, -1).view(complex)[..., 0]
+    if jnp.issubdtype(dtype, jnp.integer):
+        low, high = int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+        wide = np.int64 if low else np.uint64
+        if kind == "special":
+            edges = [low, low + 1, -1, 0, 1, 31, 32, 33, 64, 2**24 + 1, high // 2 + 1, high]
+            return random.choice(np.array([x for x in edges if low <= x <= high], wide), shape)
+        least, most = {{"signed": (-9, 9), "large": (low, high)}}.get(kind, (0, 1))
+        return random.integers(max(least, low), min(most, high), shape, wide, endpoint=True)
+    if kind == "special":
+        return random.choice([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.5], shape)
+    if kind == "tame":
+        return random.uniform(0.1, 2, shape)
+    info = jnp.finfo(dtype)
+    exponents = {{"signed": (-2, 4), "large": (4, info.maxexp - 1), "tiny": (info.minexp - info.nmant, -4)}}[kind]
+    return random.choice([-1.0, 1.0], shape) * 2 ** random.uniform(*exponents, shape)
+
+
+def compare(device, kinds, seed):
+    random = np.random.default_rng(seed)
+    arguments = [
+        np.asarray(invented(random, kind, shape, jnp.dtype(dtype))).astype(jnp.dtype(dtype))
+        for kind, (shape, dtype) in zip(kinds, TYPES)
+    ]
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = [np.asarray(x) for x in jax.jit(program)(*arguments)]
+    with jax.default_device(device):
+        actual = [np.asarray(x) for x in jax.jit(program)(*arguments)]
+    for got, want in zip(actual, expected):
+        if jnp.issubdtype(want.dtype, jnp.inexact):
+            tolerance, wide = TOLERANCE.get(want.dtype.name, 1e-3), complex if want.dtype.kind == "c" else float
+            got, want = got.astype(wide), want.astype(wide)
+            finite = np.abs(want[np.isfinite(want)])
+            np.testing.assert_allclose(got, want, tolerance, tolerance * np.median(finite) if finite.size else 0)
+        else:
+            np.testing.assert_array_equal(got, want)
 '''
+_MAIN = """
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", {x64})
+    print("Running on", jax.devices()[0], "- seen before:", SYMPTOM, flush=True)
+    compare(jax.devices()[0], {kinds!r}, {seed})
+    print("The fault did not show.")
+"""
 
 
-def save(ops: Sequence[Op], symptom: str, target: Target) -> Path | None:
+class Script:
+    """With `keeps_constants`, the user's constants become invented constants, and otherwise inputs."""
+
+    def __init__(self, ops: Sequence[Op], symptom: Symptom, target: Target, *, keeps_constants: bool = False) -> None:
+        self.program = GpuCode(_anonymous(ops, keeps_constants), target, "reproducer").program
+        self.x64 = any(x.dtype.name.endswith(("int64", "float64", "complex128")) for x in self.program.values())
+        plugin = target.profile.plugin.distribution
+        versions = [f"{name} {installation.installed(name) or '(emulated)'}" for name in (plugin, "jax", "jaxlib")]
+        self.definitions = _SCRIPT.format(
+            symptom=f"{plugin} {symptom.value}",  # and not the error's own text, which may name a file
+            versions=", ".join([*versions, f"macOS {platform.mac_ver()[0]}"]),
+            types=[(value.shape, value.dtype.name) for value in self.program.inputs],
+            tolerance=TOLERANCE,
+            function=function_source("program", self.program),
+        )
+
+    def text(self, kinds: list[str], seed: int) -> str:
+        return self.definitions + _MAIN.format(x64=self.x64, kinds=kinds, seed=seed)
+
+
+def save(ops: Sequence[Op], failure: Failure, target: Target) -> Path | None:
     assert target.store is not None
-    text = script(ops, symptom, target)
-    return target.store.write_text(
-        "reproducers", f"{ops[-1].name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py", text
-    )
+    if (text := _showing(ops, failure.symptom, target)) is None:
+        return None
+    name = f"{ops[-1].name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py"
+    return target.store.write_text("reproducers", name, text)
 
 
-def script(ops: Sequence[Op], symptom: str, target: Target) -> str:
+def _showing(ops: Sequence[Op], symptom: Symptom, target: Target) -> str | None:
+    scripts = [Script(ops, symptom, target, keeps_constants=keeps) for keeps in (False, True)]
+    for script in {script.definitions: script for script in scripts}.values():
+        try:
+            for inputs in _candidates(script.program, _SEEDS if symptom is Symptom.WRONG else 1):
+                if (shown := _symptom_of(script, inputs, target)) is symptom:
+                    return script.text(*inputs)
+                if shown not in (None, Symptom.WRONG):  # another fault is in the way, and each try would be slow
+                    break
+        except (Unavailable, Failure):  # the script does not even run on the CPU
+            continue
+    return None
+
+
+def _symptom_of(script: Script, inputs: Inputs, target: Target) -> Symptom | None:
+    def agrees(platform: str) -> bool:
+        seconds = target.settings.probe_timeout
+        return probe.ask("script_agrees", platform, script.definitions, script.x64, *inputs, seconds=seconds)
+
+    agrees("cpu")
+    try:
+        return None if agrees(target.gpu.platform) else Symptom.WRONG
+    except Failure as failure:
+        return failure.symptom
+
+
+def _candidates(program: Block, seeds: int) -> Iterator[Inputs]:
+    """Tame inputs; then each kind for all the inputs that may take it, and for each of them alone."""
+    yield ["tame"] * len(program.inputs), 0
+    steering = _steering(program)
+    free = [value for value in program.inputs if value not in steering]
+    groups = [free, *([value] for value in free[:_INPUTS_VARIED_ALONE] if len(free) > 1)]
+    is_small = any(value.size < 100 for value in free)
+    for kind in _KINDS if free else ():
+        for group in groups:
+            for seed in range(seeds if is_small else 1):
+                yield [kind if value in group else "tame" for value in program.inputs], seed
+
+
+def _steering(program: Block) -> set[Value]:
+    """Wild values in these would make a loop endless, or break a promise that an index is in bounds."""
+    found: set[Value] = set()
+    for op in reversed(list(program.walk())):
+        if op.params.get("mode") == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+            found.add(op.inputs[1])
+        if op.name == "while":
+            found.update(value for value in op.reads() if value.dtype.kind in "iu")
+        if not found.isdisjoint(op.outputs):
+            found.update(op.reads())
+    return found
+
+
+def _anonymous(ops: Sequence[Op], keeps_constants: bool) -> Block:
     used = {value for op in ops for value in op.reads()}
     block = closed(ops, [value for op in ops for value in op.outputs if value not in used])
     private = [value for value in captures([block]) if not _is_impersonal(value)]
-    inputs = [Value(*value.type) for value in (*block.inputs, *private)]
-    build = Pass()
-    anonymous = build.block(
-        inputs, lambda *x: build.inline(Block([*block.inputs, *private], block.ops, block.outputs), x)
-    )
-    program = GpuCode(anonymous, target, "reproducer").program
-    versions = [
-        f"{name} {installation.installed(name) or '(emulated)'}"
-        for name in (target.profile.plugin.distribution, "jax", "jaxlib")
-    ]
-    return _SCRIPT.format(
-        # Its error text may name a file.
-        symptom=f"{target.profile.plugin.distribution} {symptom.partition(' with ')[0]}",
-        versions=", ".join([*versions, f"macOS {platform.mac_ver()[0]}"]),
-        x64=any(value.dtype.itemsize == 8 for value in program.values()),
-        function="\n".join(_Source().function("program", program, "")),
-        arguments="".join(f"\n    {_random(value)}," for value in program.inputs) + "\n",
-    )
+    kept = [x for x in private if keeps_constants and x.size <= _MOST_CONSTANT_ELEMENTS]
+    taken = [*block.inputs, *(x for x in private if x not in kept)]
+    invented = [constant((3 + np.arange(x.size) % 5).reshape(x.shape).astype(x.dtype)) for x in kept]
+    opened, build = Block([*taken, *kept], block.ops, block.outputs), Pass()
+    return build.block([Value(*value.type) for value in taken], lambda *x: build.inline(opened, [*x, *invented]))
 
 
 def _is_impersonal(value: Value) -> bool:
     return value.scalar is not None and (value.scalar in (0, 1, -1, 2) or not np.isfinite(complex(value.scalar)))
-
-
-def _random(value: Value) -> str:
-    draw = "integers(0, 2" if value.dtype.kind in "biu" else "uniform(0.1, 2"
-    return f"np.asarray(random.{draw}, {value.shape}), {_literal(value.dtype)})"
-
-
-class _Source:
-    def __init__(self) -> None:
-        self._names: dict[Value, str] = {}
-
-    def _name(self, value: Value) -> str:
-        if value.constant is not None:
-            return _literal(np.asarray(value.constant))
-        return self._names.setdefault(value, f"x{len(self._names)}")
-
-    def _list(self, values: Sequence[Value]) -> str:
-        return ", ".join(map(self._name, values))
-
-    def function(self, name: str, block: Block, indent: str) -> Iterator[str]:
-        yield f"{indent}def {name}({self._list(block.inputs)}):"
-        for op in block.ops:
-            yield from self._statement(op, indent + "    ")
-        yield f"{indent}    return [{self._list(block.outputs)}]"
-
-    def _statement(self, op: Op, indent: str) -> Iterator[str]:
-        results, operands = self._list(op.outputs), self._list(op.inputs)
-        parts = [f"part{number}" for number in range(len(op.blocks))]
-        for part, block in zip(parts, op.blocks):
-            yield from self.function(part, block, indent)
-        if op.name == "while":
-            call = f"lax.while_loop(lambda state: part0(*state)[0], lambda state: part1(*state), [{operands}])"
-        elif op.name == "cond":
-            call = f"lax.switch({operands}, [{', '.join(parts)}])"
-        else:
-            # A scatter's parameters hold a traced function, which its wrapper in jax.lax makes anew.
-            wrapped = op.name.startswith("scatter")
-            params = {
-                key: item for key, item in op.params.items() if not wrapped or not key.startswith(("update", "out"))
-            }
-            options = [f"{key}={_literal(item)}" for key, item in params.items()]
-            function = f"lax.{op.name.replace('-', '_')}" if wrapped else f"{_spelled(op.primitive)}.bind"
-            call = f"{function}({', '.join(filter(None, [operands, *options]))})"
-        yield f"{indent}{f'[{results}]' if op.blocks or op.primitive.multiple_results else results} = {call}"
-
-
-def _spelled(primitive: Any) -> str:
-    for prefix, module in (("lax", lax), ("lax.linalg", lax.linalg), ("primitives", jax.extend.core.primitives)):
-        for name, item in vars(module).items():
-            if item is primitive:
-                return f"{prefix}.{name}"
-    return f"next(p for p in jax.interpreters.mlir._lowerings if p.name == {primitive.name!r})"
-
-
-def _literal(item: Any) -> str:
-    if isinstance(item, np.dtype):
-        return f"jnp.dtype({item.name!r})"
-    if isinstance(item, np.ndarray | np.generic):
-        return f"np.array({_literal(item.tolist())}, {_literal(item.dtype)})"
-    if isinstance(item, enum.Enum):
-        return f"lax.{type(item).__name__}.{item.name}"
-    if isinstance(item, tuple) and hasattr(item, "_fields"):
-        return f"lax.{type(item).__name__}({', '.join(map(_literal, item))})"
-    if isinstance(item, tuple | list):
-        inside = ", ".join(map(_literal, item))
-        return f"[{inside}]" if isinstance(item, list) else f"({inside}{',' * (len(item) == 1)})"
-    return f"float({str(item)!r})" if isinstance(item, float) and not np.isfinite(item) else repr(item)

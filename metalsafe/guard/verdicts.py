@@ -10,6 +10,7 @@ from metalsafe.backend.costs import flops
 from metalsafe.backend.lowering import GpuCode
 from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.reasons import Reason, Why
+from metalsafe.reports.wording import reason_text
 from metalsafe.system.store import Store
 
 _fingerprints: "weakref.WeakKeyDictionary[GpuCode, str]" = weakref.WeakKeyDictionary()
@@ -20,22 +21,32 @@ _ADDRESS = re.compile(r"0x[0-9a-f]+")
 class Verdict:
     """`faults` has the reason for each operation to avoid, by its position in the program. Empty means sound."""
 
-    faults: dict[int, str] = dataclasses.field(default_factory=dict)
-    died: str | None = None  # what a process was doing when it died; nobody has looked for the operation yet
+    faults: dict[int, str] = dataclasses.field(default_factory=dict)  # with no text, it follows another
+    died: str | None = None  # what a process was doing when it crashed, where no operation was found at fault
     compared: bool = False  # whether its values were checked, and not only that it survives
+    cleared: bool | None = False  # whether it passed in the child after a crash; the first release does not say
+
+    @staticmethod
+    def against(faults: dict[Op, Reason], block: Block) -> "Verdict":
+        found = {index: faults[op] for index, op in enumerate(block.walk()) if op in faults}
+        return Verdict({i: "" if reason.why == Why.FOLLOWS else reason_text(reason) for i, reason in found.items()})
 
     def avoid(self, block: Block) -> dict[Op, Reason]:
-        ops = list(block.walk())
-        if self.died is None:
-            return {
-                ops[index]: Reason.of(Why.REMEMBERED, finding=text)
-                for index, text in self.faults.items()
-                if index < len(ops)
-            }
-        reason = Reason.of(Why.DIED, activity="compiled" if self.died == "compile" else "first ran")
-        return (
-            dict.fromkeys(ops, Reason(Why.FOLLOWS)) | {max(ops, key=flops): reason} if ops else {}
-        )  # one warning is enough
+        if self.died is not None:
+            return everything(
+                block, Reason.of(Why.DIED, activity="compiled" if self.died == "compile" else "first ran")
+            )
+        return {
+            op: Reason.of(Why.REMEMBERED, finding=text) if text else Reason(Why.FOLLOWS)
+            for index, op in enumerate(block.walk())
+            if (text := self.faults.get(index)) is not None
+        }
+
+
+def everything(block: Block, reason: Reason) -> dict[Op, Reason]:
+    """Moves a whole program. Only its heaviest operation has the reason, since one warning is enough."""
+    ops = list(block.walk())
+    return dict.fromkeys(ops, Reason(Why.FOLLOWS)) | {max(block.ops, key=flops): reason} if ops else {}
 
 
 def load(store: Store, program: str) -> Verdict | None:
@@ -45,15 +56,7 @@ def load(store: Store, program: str) -> Verdict | None:
 def save(store: Store, program: str, verdict: Verdict) -> bool:
     reasons = list(dict.fromkeys(verdict.faults.values()))
     faults = [{"reason": text, "operations": [i for i, x in verdict.faults.items() if x == text]} for text in reasons]
-    return store.write("programs", program, {"faults": faults, "died": verdict.died, "compared": verdict.compared})
-
-
-def note_crash(store: Store) -> None:
-    store.write("machine", "crashed", {})
-
-
-def has_crashed(store: Store) -> bool:
-    return bool(store.read("machine", "crashed", bool))
+    return store.write("programs", program, dataclasses.asdict(verdict) | {"faults": faults})
 
 
 def _parse(record: dict[str, Any]) -> Verdict:
@@ -61,16 +64,20 @@ def _parse(record: dict[str, Any]) -> Verdict:
     valid = all(type(index) is int and index >= 0 and isinstance(reason, str) for index, reason in faults.items())
     if not valid or record["died"] not in (None, "compile", "run"):
         raise ValueError("a program's record is malformed")
-    return Verdict(faults, record["died"], record["compared"] is True)
+    return Verdict(faults, record["died"], record["compared"] is True, record.get("cleared"))
 
 
 def fingerprint(code: GpuCode) -> str:
-    """Of the user's operations, which a verdict counts, and of the repaired ones, which the plugin gets."""
     if code not in _fingerprints:
-        words = [op.name for op in code.block.walk()]
-        _describe(code.repair.block, {}, words)
-        _fingerprints[code] = hashlib.sha256(_ADDRESS.sub("", "\n".join(words)).encode()).hexdigest()[:32]
+        _fingerprints[code] = fingerprint_of(code.block, code.repair.block)
     return _fingerprints[code]
+
+
+def fingerprint_of(block: Block, repaired: Block) -> str:
+    """Of the user's operations, which a verdict counts, and of the repaired ones, which the plugin gets."""
+    words = [op.name for op in block.walk()]
+    _describe(repaired, {}, words)
+    return hashlib.sha256(_ADDRESS.sub("", "\n".join(words)).encode()).hexdigest()[:32]
 
 
 def _describe(block: Block, numbers: dict[Value, int], words: list[str]) -> None:

@@ -61,7 +61,7 @@ class Store:
     def tolerating(self, action: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             with _lock:
                 first = self.folder not in _warned
                 _warned.add(self.folder)
@@ -84,6 +84,14 @@ class Store:
 
     def write(self, kind: str, name: str, record: dict[str, Any]) -> bool:
         return self.write_text(kind, f"{name}.json", json.dumps({"version": VERSION, **record})) is not None
+
+    def remove(self, kind: str, name: str) -> None:
+        with self.tolerating("write"):
+            (self.folder / kind / f"{name}.json").unlink(missing_ok=True)
+
+    def holds(self, kind: str) -> bool:
+        """Whether a record of this kind was ever written."""
+        return os.path.isdir(self.folder / kind)
 
     def write_text(self, kind: str, filename: str, text: str) -> Path | None:
         """Readers see the old file or the whole new one, even if this process is killed half-way."""

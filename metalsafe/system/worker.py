@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple
 START_SECONDS = 300  # enough for importing JAX and starting its backends on a busy machine
 _OUTPUT_KEPT = 8000  # bytes
 _GRACE_SECONDS = 5  # after a task's limit, for the parent to stop the child before it stops itself
-_PROGRAM = "import sys; sys.path[:] = sys.argv[4:]; from metalsafe.system.worker import serve; serve(*sys.argv[1:4])"
+_PROGRAM = "import sys; sys.path[:] = sys.argv[5:]; from metalsafe.system.worker import serve; serve(*sys.argv[1:5])"
 _QUIET = {"METALSAFE": "0", "METALSAFE_REPORT": "off"}
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP, signal.SIGSYS}
 
@@ -65,6 +65,7 @@ class Worker:
 
     It imports `module`, and calls the function that `prepare` names, before any task's time begins. It has this
     process's environment and import path, with metalsafe switched off. In `environment`, None removes a variable.
+    With `idle_seconds`, it kills itself after that long without a question.
     """
 
     def __init__(
@@ -74,8 +75,9 @@ class Worker:
         prepare: str = "",
         environment: Mapping[str, str | None] | None = None,
         start_seconds: float = START_SECONDS,
+        idle_seconds: float = 0,
     ) -> None:
-        self._entry, self._start_seconds = f"{module}:{prepare}", start_seconds
+        self._entry, self._start_seconds, self._idle_seconds = f"{module}:{prepare}", start_seconds, idle_seconds
         self._environment = {**_QUIET, **(environment or {})}
         self._lock = threading.RLock()
         self._child: _Child | None = None
@@ -102,6 +104,16 @@ class Worker:
         if not succeeded:
             raise Raised(*answer)
         return answer
+
+    def ask_again_if_killed(self, task: str, *arguments: Any, seconds: float | None = None) -> Any:
+        """Like `ask`, but a kill from outside, which says nothing of the task, gets one more try."""
+        try:
+            return self.ask(task, *arguments, seconds=seconds)
+        except (Died, NotStarted) as error:
+            death = error if isinstance(error, Died) else error.__cause__
+            if not (isinstance(death, Died) and death.was_killed):
+                raise
+        return self.ask(task, *arguments, seconds=seconds)
 
     def stop(self) -> None:
         child, self._child = self._child, None
@@ -131,7 +143,13 @@ class Worker:
             log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
             ours, theirs = socket.socketpair()
             with ours, theirs:
-                arguments = [str(theirs.fileno()), str(os.getpid()), self._entry, *map(str, sys.path)]
+                arguments = [
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                    self._entry,
+                    str(self._idle_seconds),
+                    *map(str, sys.path),
+                ]
                 # In its own session, the child does not get the terminal's Ctrl-C, which would look like a death.
                 process = subprocess.Popen(
                     [sys.executable or "", "-c", _PROGRAM, *arguments],
@@ -169,7 +187,7 @@ def _ending(status: int) -> str:
     return f"exit status {status}"
 
 
-def serve(descriptor: str, parent: str, entry: str) -> None:
+def serve(descriptor: str, parent: str, entry: str, idle_seconds: str) -> None:
     """The child's side."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashing is its job
     os.set_inheritable(int(descriptor), False)  # or a process that it starts would hide its death
@@ -182,6 +200,8 @@ def serve(descriptor: str, parent: str, entry: str) -> None:
     connection = Connection(int(descriptor))
     connection.send("ready")
     while True:
+        if not connection.poll(float(idle_seconds) or None):
+            os.kill(os.getpid(), signal.SIGKILL)  # a question that comes just now then sees a kill, and no crash
         try:
             task, arguments, seconds = connection.recv()
         except EOFError:

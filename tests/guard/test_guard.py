@@ -3,21 +3,18 @@
 import json
 import os
 import signal
-import subprocess
 import sys
-import time
 
-import numpy as np
 import pytest
-from support.children import environment, metalsafe_command, needs_emulator, python, run_on_gpu, write_script
+from forks import Forked
+from support.children import metalsafe_command, needs_emulator, run_on_gpu, write_script
 
 pytestmark = [pytest.mark.engine, needs_emulator]
 SCRIPT = """
-    import json, signal
+    import json
     import jax, jax.numpy as jnp, numpy as np, metalsafe
     from metalsafe.emulator import device
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     x = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32) / 3
     secret = np.full((8, 8), 0.123456, np.float32)
     calls = []
@@ -50,18 +47,17 @@ def slow(value):
 
 
 def run(folder, fault, *names, **variables):
-    script = write_script(folder, SCRIPT.replace("NAMES", repr(names or ["straight"])))
-    done = run_on_gpu(script, *([f"--fault={fault}"] if fault else []), cwd=folder, **variables)
-    done.result = json.loads(done.stdout) if done.returncode == 0 else None
-    return done
+    faults = dict([fault.split("=")]) if fault else {}
+    return Forked(folder, SCRIPT.replace("NAMES", repr(names or ["straight"])), faults=faults, **variables).wait()
 
 
-def test_a_refusal_is_narrowed_and_never_reaches_the_user(tmp_path):
+@pytest.mark.parametrize(("fault", "text"), [("reject", "failed to legalize"), ("reject_running", "execution failed")])
+def test_a_refusal_is_narrowed_and_never_reaches_the_user(tmp_path, fault, text):
     for _ in range(2):
-        done = run(tmp_path, "mps.sin=reject", "straight", "looped")
+        done = run(tmp_path, f"mps.sin={fault}", "straight", "looped")
         assert done.result["right"] and done.result["moved"] == ["sin", "sin"], done.stderr
         assert done.result["products"] >= 3
-        assert "failed to legalize" in done.stderr
+        assert done.result["calls"] == 2 and text in done.stderr
 
 
 @pytest.mark.parametrize("variables", [{"METALSAFE_GUARD": "off"}, {"METALSAFE_FALLBACK": "error"}])
@@ -73,27 +69,29 @@ def test_a_refusal_is_an_error_for_those_who_ask(tmp_path, variables):
 
 
 @pytest.mark.parametrize("fault", ["abort", slow("abort_running")])
-def test_remember_crashes_once(tmp_path, fault):
+def test_remember_crashes_once_and_then_spares_other_programs_too(tmp_path, fault):
     assert run(tmp_path, f"mps.sin={fault}").returncode == -signal.SIGABRT
-    second = run(tmp_path, f"mps.sin={fault}")
-    assert second.result["right"] and second.result["products"] == 0
-    assert second.stderr.count("FallbackWarning") == 1
-    assert "METALSAFE_GUARD=probe" in second.stderr and "metalsafe forget" in second.stderr
+    second = run(tmp_path, f"mps.sin={fault}", "straight", "looped")
+    assert (second.result["right"], second.result["moved"]) == (True, ["sin", "sin"]), second.stderr
+    assert second.result["products"] >= 3
+    assert "crashed (SIGABRT)" in second.stderr and second.stderr.count("`metalsafe forget` ends it now") == 1
     assert metalsafe_command("forget", cwd=tmp_path).returncode == 0
     assert run(tmp_path, None).result["moved"] == []
 
 
 @pytest.mark.slow
-def test_after_one_crash_another_program_with_the_fault_survives(tmp_path):
-    assert run(tmp_path, "mps.sin=abort").returncode == -signal.SIGABRT
-    done = run(tmp_path, "mps.sin=abort", "looped")
+def test_a_killed_hang_is_found_by_the_next_run(tmp_path):
+    script = SCRIPT.replace("NAMES", "['straight']")
+    hanging = Forked(tmp_path, script, faults={"mps.sin": "hang_running"})
+    hanging.wait_for_mark("run")
+    assert hanging.stop(signal.SIGKILL).returncode == -signal.SIGKILL
+    done = run(tmp_path, "mps.sin=hang_running", METALSAFE_PROBE_TIMEOUT="2")
     assert (done.result["right"], done.result["moved"]) == (True, ["sin"]), done.stderr
-    assert run(tmp_path, "mps.sin=abort", METALSAFE_GUARD="probe").result["moved"] == ["sin"]
 
 
-@pytest.mark.parametrize("fault", ["wrong", *map(slow, ["reject", "abort", "abort_running", "hang"])])
+@pytest.mark.parametrize("fault", ["wrong", *map(slow, ["reject", "reject_running", "abort", "hang"])])
 def test_probe_never_crashes_and_moves_only_the_fault(tmp_path, fault):
-    limit = {"METALSAFE_PROBE_TIMEOUT": "10"} if fault == "hang" else {}
+    limit = {"METALSAFE_PROBE_TIMEOUT": "3"} if fault == "hang" else {}
     done = run(tmp_path, f"mps.sin={fault}", METALSAFE_GUARD="probe", **limit)
     assert (done.result["right"], done.result["moved"]) == (True, ["sin"]), done.stderr
     assert done.result["products"] >= 3
@@ -104,7 +102,7 @@ def test_probe_never_crashes_and_moves_only_the_fault(tmp_path, fault):
         private in text for private in ("0.1234", "secret", str(tmp_path), "dot_general")
     )
     if fault == "wrong":
-        assert run_on_gpu(reproducer, "--plain", cwd=tmp_path).returncode == 0
+        assert "did not show" in Forked(tmp_path, text, plain=True).wait().stdout
         assert "Mismatched" in run_on_gpu(reproducer, "--plain", "--fault=mps.sin=wrong", cwd=tmp_path).stderr
         assert run(tmp_path, "mps.sin=wrong").result["right"]  # what the probe found serves the default mode too
 
@@ -119,34 +117,6 @@ def test_probe_looks_inside_loops_and_fires_no_callback_twice(tmp_path):
 def test_a_chaotic_loop_is_no_fault(tmp_path):
     done = run(tmp_path, None, "chaotic", METALSAFE_GUARD="probe")
     assert (done.result["right"], done.result["moved"]) == (False, []), done.stderr
-
-
-def start_hanging(folder):
-    """A process that is inside the compilation of the usual program."""
-    script = write_script(folder, SCRIPT.replace("NAMES", "['straight']"))
-    command = [sys.executable, "-m", "metalsafe", "run", "--emulate", "--fault=mps.sin=hang", str(script)]
-    process = subprocess.Popen(
-        command,
-        cwd=folder,
-        env=environment(folder),
-        stderr=subprocess.DEVNULL,
-    )
-    while not [path for path in folder.glob("store/**/marks/*") if not path.name.startswith(".")]:
-        assert process.poll() is None
-        time.sleep(0.1)
-    return process
-
-
-@pytest.mark.parametrize(("ending", "is_remembered"), [(signal.SIGINT, False), (signal.SIGKILL, True)])
-@pytest.mark.slow
-def test_only_the_mark_of_a_dead_process_counts(tmp_path, ending, is_remembered):
-    process = start_hanging(tmp_path)
-    try:
-        assert run(tmp_path, None).result["moved"] == []
-    finally:
-        os.kill(process.pid, ending)
-        process.wait()
-    assert bool(run(tmp_path, None).result["moved"]) == is_remembered
 
 
 @pytest.mark.slow
@@ -165,30 +135,10 @@ def test_a_failed_cure_is_replaced_by_the_cpu(tmp_path):
     text = (tmp_path / "metalsafe-selftest.json").read_text()
     report = json.loads(text)
     assert [(row["bare"], row["cured"]) for row in report["rules"]] == [("error", "error")]
+    assert report["machine"]["paravirtual"] is False
     assert report["version"] == 1 and report["machine"]["emulated"] and report["figures"]["crossing"] > 0
     assert not any(private in text for private in (str(tmp_path), os.uname().nodename, sys.prefix))
     script = write_script(tmp_path, "import jax; print(jax.lax.population_count(7))")
     done = run_on_gpu(script, options[-1], cwd=tmp_path, METALSAFE_GUARD="off")
     assert done.stdout == "3\n"
     assert "failed in `metalsafe selftest`" in done.stderr
-
-
-def test_a_reproducer_holds_loops_branches_and_parameters(tmp_path):
-    import jax
-    import jax.numpy as jnp
-
-    from metalsafe.backend.target import target_for
-    from metalsafe.dispatch import pipeline
-    from metalsafe.guard import reproducer
-
-    def function(x, i):
-        def step(c, row):
-            return jax.lax.cond(row[0] > 1, lambda: c.at[i].add(row[i] * 7.25), lambda: jnp.sort(c)), c.argmax()
-
-        return jax.lax.scan(step, x[0] @ x, x.astype(jnp.bfloat16).astype(np.float32))
-
-    block, _ = pipeline.read(jax.make_jaxpr(function)(np.ones((3, 3), np.float32), np.array([0, 1], np.int32)), "METAL")
-    text = reproducer.script(block.ops, "crashed", target_for("METAL", None))
-    assert "7.25" not in text
-    done = python(write_script(tmp_path, text), cwd=tmp_path)
-    assert "did not show" in done.stdout, done.stderr

@@ -32,7 +32,7 @@ def test_the_records_of_version_1_are_read(kept):
     program = '{"version": 1, "faults": [{"reason": "refused", "operations": [2, 5]}], "died": null, "compared": false}'
     machine = '{"version": 1, "failed_rules": ["a"], "defects": ["b"], "figures": {"crossing": 0.001}}'
     kept.write_text("programs", "p.json", program), kept.write_text("machine", "selftest.json", machine)
-    assert verdicts.load(kept, "p") == Verdict({2: "refused", 5: "refused"})
+    assert verdicts.load(kept, "p") == Verdict({2: "refused", 5: "refused"}, cleared=None)
     found = findings.load(kept)
     assert (found.failed_rules, found.defects, found.machine.crossing) == ({"a"}, {"b"}, 0.001)
 
@@ -106,16 +106,28 @@ for number in range(300):
     with crash_marks.marked(store, "p", "run"):
         assert store.write("programs", "p", {"items": [number] * 2000})
         assert len(set(store.read("programs", "p", lambda record: record["items"]))) == 1
-    assert not list(crash_marks.take_dead(store))"""
+    assert not crash_marks.deaths(store)"""
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         runs = list(pool.map(lambda _: python("-W", "error", "-c", OPEN + code, cwd=tmp_path), range(2)))
     assert [(run.returncode, run.stderr) for run in runs] == [(0, "")] * 2
 
 
 @pytest.mark.parametrize(
-    ("ending", "is_dead"), [("os.abort()", True), ("1 / 0", False), ("sys.exit(3)", False), ("daemon", False)]
+    ("ending", "seen"),
+    [
+        ("os.abort()", "crash"),
+        ("import ctypes; ctypes.string_at(8)", "crash"),
+        ("os.kill(os.getpid(), 15)", "stop"),
+        ("os.kill(os.getpid(), 1)", "stop"),
+        ("os.kill(os.getpid(), 9)", "unknown"),
+        ("os._exit(1)", "unknown"),
+        ("os.fork() or os.kill(os.getpid(), 15); os.wait(); os.abort()", "crash"),
+        ("1 / 0", None),
+        ("sys.exit(3)", None),
+        ("daemon", None),
+    ],
 )
-def test_only_a_death_leaves_a_mark(kept, tmp_path, ending, is_dead):
+def test_only_a_death_leaves_a_mark_which_says_how_it_came(kept, tmp_path, ending, seen):
     code = f"""import os, sys, threading, time
 from metalsafe.guard import crash_marks
 inside = threading.Event()
@@ -124,8 +136,27 @@ def work():
         {"inside.set(); time.sleep(99)" if ending == "daemon" else ending}
 {"threading.Thread(target=work, daemon=True).start(); inside.wait()" if ending == "daemon" else "work()"}"""
     python("-c", OPEN + code, cwd=tmp_path)
-    assert list(crash_marks.take_dead(kept)) == [("p", "run")] * is_dead
+    deaths = crash_marks.deaths(kept)
+    assert [(x.program, x.activity, x.ending.value) for x in deaths] == [("p", "run", seen)] * bool(seen)
+    for death in deaths:
+        crash_marks.bury(death)
     assert os.listdir(kept.folder / "marks") == []
+
+
+def test_the_users_signal_handlers_stay(tmp_path):
+    """One is there before the mark, one comes while it is held, and the user's own faulthandler keeps its file."""
+    code = """import faulthandler, os, signal
+from metalsafe.guard import crash_marks
+say = lambda number, _: print(number, flush=True)
+signal.signal(signal.SIGHUP, say)
+faulthandler.enable()
+with crash_marks.marked(store, "p", "run"):
+    signal.raise_signal(signal.SIGHUP)
+    signal.signal(signal.SIGTERM, say)
+signal.raise_signal(signal.SIGHUP), signal.raise_signal(signal.SIGTERM)
+os.abort()"""
+    done = python("-c", OPEN + code, cwd=tmp_path)
+    assert done.stdout.split() == ["1", "1", "15"] and "Fatal Python error" in done.stderr
 
 
 def test_it_is_bounded(kept, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,11 @@ def main(output: Path, only: re.Pattern[str], emulator_options: dict[str, Any]) 
 
 def _outcome(child: Worker, task: str, rule: str) -> str:
     try:
-        return child.ask(task, rule, seconds=settings.current().probe_timeout)
+        return child.ask_again_if_killed(task, rule, seconds=settings.current().probe_timeout)
     except TimedOut:
         return "hang"
-    except Died:
-        return "crash"
+    except Died as died:
+        return "skipped" if died.was_killed else "crash"
     except Raised:
         return "error"
 
@@ -43,7 +44,7 @@ def _run(child: Worker, output: Path, only: re.Pattern[str], emulator_options: d
         _start_emulator(emulator_options)
     found = child.ask("describe")
     machine, defects = (
-        found["machine"],
+        found["machine"] | {"paravirtual": _is_paravirtual(found["machine"])},
         {name: defect for name, defect in found["defects"].items() if only.search(name)},
     )
     if not machine["plugin"] or not defects:
@@ -79,6 +80,14 @@ def _run(child: Worker, output: Path, only: re.Pattern[str], emulator_options: d
     return int(bool(failed))
 
 
+def _is_paravirtual(machine: dict[str, Any]) -> bool:
+    """A virtual Mac, such as a hosted CI runner, has no GPU of its own, and its defects need not be a real one's."""
+    if machine["emulated"]:
+        return False
+    answer = subprocess.run(["/usr/sbin/sysctl", "-n", "kern.hv_vmm_present"], capture_output=True, text=True)
+    return answer.stdout.strip() == "1"
+
+
 def _start_emulator(options: dict[str, Any]) -> None:
     from metalsafe.emulator import build
     from metalsafe.emulator import settings as emulator_settings
@@ -111,6 +120,8 @@ def _summary(machine: dict[str, Any], rows: list[dict[str, str]], failed: list[s
         table_text([["Rule", "Bare plugin", "Cure"], *map(cells, rows)]),
         f"\n{where}: {counted(present, 'defect')} of {len(rows)} seen; {cures}.",
     ]
+    if machine["paravirtual"]:
+        lines.append("This Mac is a virtual machine, so its GPU is paravirtual. A real one may differ, also in speed.")
     if not saved:
         lines.append("The results could not be stored, so they will not be used. Check METALSAFE_CACHE_DIR.")
     elif failed:

@@ -1,0 +1,56 @@
+"""Keeps Ctrl-C and the user's signal handlers prompt during a long call into JAX.
+
+Python runs handlers only in the main thread, and only between its own instructions. So another thread makes the call.
+"""
+
+import atexit
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from metalsafe.compat.threads import current_options, under_options
+
+T = TypeVar("T")
+_WAKE_SECONDS = 0.1  # a signal that the system gave to another thread does not end a wait
+_GRACE_SECONDS = 1.0
+_last_abandoned = threading.Event()
+_last_abandoned.set()
+
+
+def interruptibly(call: Callable[[], T]) -> T:
+    """JAX cannot cancel a call, so after an interruption it goes on unseen until it ends or the process does."""
+    global _last_abandoned
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    options, done = current_options(), threading.Event()
+    results: list[Any] = []
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            with under_options(options):
+                results.append(call())
+        except BaseException as error:
+            errors.append(error)
+        done.set()
+
+    try:
+        try:
+            threading.Thread(target=contextvars.copy_context().run, args=(work,), name="metalsafe", daemon=True).start()
+        except RuntimeError:  # no new thread is to be had, as when Python is exiting
+            work()
+        while not done.wait(_WAKE_SECONDS):
+            pass
+    except BaseException:
+        _last_abandoned = done
+        raise
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+@atexit.register
+def _let_a_short_call_end() -> None:
+    """A thread that comes back from C++ while Python is being torn down aborts the process."""
+    _last_abandoned.wait(_GRACE_SECONDS)
