@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from metalsafe.compat import names
+from metalsafe.compat.meshes import without_mesh
 from metalsafe.compat.names import ShapedArray, parameter_names
 
 
@@ -27,7 +28,7 @@ def variable(aval: Any) -> Any:
 
 @functools.cache
 def _equation_context(partitionable: bool) -> Any:
-    with jax.threefry_partitionable(partitionable):
+    with jax.threefry_partitionable(partitionable), without_mesh():
         return names.new_equation([], [], None, {}, frozenset()).ctx
 
 
@@ -119,6 +120,7 @@ def mutates_inputs(jaxpr: Any) -> bool:
 def plain_tracing(*, x64: bool, partitionable: bool) -> Iterator[None]:
     """Traces our own functions the same way whatever options the user has set."""
     with (
+        without_mesh(),
         names.enable_x64(x64),
         jax.disable_jit(False),
         jax.numpy_dtype_promotion("standard"),
