@@ -1,4 +1,4 @@
-"""As data: what each plugin supports, and which defects it has. docs/compatibility.md gives the sources."""
+"""As data: what each plugin supports, and which defects it has. docs/plugins.md gives the sources."""
 
 import dataclasses
 import functools
@@ -80,6 +80,21 @@ def _is_mixed_dot(op: Op) -> bool:
     return op.name == "dot_general" and not (is_float(left) and left == right and op.output.dtype.name == "float32")
 
 
+def _has_options(op: Op) -> bool:
+    return op.params.get("subset_by_index") is not None or op.params.get("algorithm") is not None
+
+
+def _is_complete_and_tall(op: Op) -> bool:
+    rows, columns = op.inputs[0].shape[-2:]
+    return op.params["full_matrices"] and rows > columns
+
+
+def _approximates(op: Op) -> bool:
+    """Where jax-mps's `approx_top_k` leaves its exact path. The CPU's never does."""
+    size = op.inputs[0].shape[op.params["reduction_dimension"]]
+    return not op.params["aggregate_to_topk"] or (op.params["k"] > 1 and size >= 16384)
+
+
 _SCATTERS = _names("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 _SMALL_TYPES = {"no_float8": always, "no_small_integers": always}
 _EVERY_PLUGIN = (
@@ -93,11 +108,19 @@ SUPPORT = (
         PLUGINS["jax-mps"],
         (0, 11, 1),
         _WITH_COMPLEX,
-        gaps=(*_EVERY_PLUGIN, Gap(_names("eig"), "has no eigenvalue solver for general matrices")),
+        gaps=(
+            *_EVERY_PLUGIN,
+            Gap(_names("eig"), "has no eigenvalue solver for general matrices"),
+            Gap(_names("geqrf householder_product"), "has QR only as a whole, and no Householder reflectors"),
+            Gap(_names("qr"), "has no QR with pivoting", lambda op: op.params.get("pivoting", False)),
+            Gap(_names("qr"), "fills the further columns of a complete Q with zeros", _is_complete_and_tall),
+            Gap(_names("eigh svd"), "takes no `subset_by_index` or `algorithm`", _has_options),
+        ),
         defects={
             **_SMALL_TYPES,
             **dict.fromkeys(_names("scatter_with_body custom_reduction bitwise_reduction custom_window"), always),
             "pooling_tangent": always,
+            "approximate_top_k": _approximates,
             "cumulative_lowering": lambda op: op.name == "cumlogsumexp",
         },
     ),
@@ -109,7 +132,17 @@ SUPPORT = (
             *_EVERY_PLUGIN,
             Gap(_names("sort"), "crashes on a complex sort", _is_complex),
             Gap(_names("conv_general_dilated"), "has no complex convolution", _is_complex),
-            Gap(_names("geqrf svd eigh eig"), "crashes on it inside a loop", lambda op: op.in_loop),
+            Gap(
+                _names("cholesky geqrf householder_product svd eigh eig schur"),
+                "cannot factorize a matrix inside a loop or a cond",
+                lambda op: op.in_loop or op.in_branch,
+            ),
+            Gap(
+                _names("cholesky triangular_solve lu"),
+                "has it only for float32",
+                lambda op: op.inputs[0].dtype.name != "float32",
+            ),
+            Gap(_names("eigh"), "ignores which triangle `eigh` is to read", lambda op: not op.params["lower"]),
         ),
         defects={
             **_SMALL_TYPES,

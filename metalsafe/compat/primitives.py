@@ -7,6 +7,9 @@ from typing import Any
 
 from metalsafe.compat import names
 
+_register_lowering = names.find("interpreters.mlir:register_lowering")
+_lower_function = names.find("interpreters.mlir:lower_fun")
+
 
 @functools.cache
 def primitive_named(name: str) -> Any:
@@ -32,6 +35,11 @@ def generic_lowering(primitive: Any) -> Callable[..., Any] | None:
     if not (inspect.isfunction(rule) and rule.__code__.co_name == "f_lowered"):
         return None
     return inspect.getclosurevars(rule).nonlocals.get("fun")
+
+
+def lower_as(primitive: Any, function: Callable[..., Any], platform: str) -> None:
+    """Has JAX lower a primitive through an array function, on one platform."""
+    _register_lowering(primitive, _lower_function(function, multiple_results=primitive.multiple_results), platform)
 
 
 def math_implementation(name: str) -> Callable[..., Any] | None:

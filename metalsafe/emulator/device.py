@@ -12,7 +12,7 @@ from typing import Any
 
 from jax._src import compiler
 
-from . import backend, clock, invented, maintained, metal, settings, stablehlo, work
+from . import backend, clock, custom_calls, invented, lowerings, maintained, metal, settings, stablehlo, work
 from .errors import MacWouldCrash
 from .settings import Depth, Fault, Settings
 
@@ -29,6 +29,7 @@ class Compilation:
     flops: float  # XLA's estimate for one run and LAPACK's work, each loop body counted once
     mps: str  # jax-metal's output, if it was asked
     has_arguments: bool  # without any, it only works out a constant
+    custom_calls: frozenset[str] = frozenset()  # those that a maintained plugin got, with their options and types
 
 
 # Every program compiled so far, for either backend.
@@ -68,7 +69,7 @@ def install(
     if chosen.plugin == settings.JAX_METAL:
         backend.withhold_analyses()
     else:
-        maintained.add_lowerings(chosen.plugin, chosen.platform)
+        lowerings.add(chosen.plugin, chosen.platform)
         if chosen.depth != "nothing":
             maintained.watch_transfers(chosen.plugin)
     compiler.compile_or_get_cached = _as_on_a_mac(compiler.compile_or_get_cached, chosen)
@@ -85,13 +86,15 @@ def _as_on_a_mac(compile_with_xla: Callable[..., Any], chosen: Settings) -> Call
         name, has_arguments = stablehlo.symbol(module), bool(stablehlo.main(module).type.inputs)
         on_gpu = backend.is_ours(client)
         taken = _through_plugin(module, chosen) if on_gpu and chosen.depth != "nothing" else _Taken(module)
-        module = clock.slowed(taken.module, "gpu" if on_gpu else "cpu", callbacks)
+        calls = custom_calls.described(module) if on_gpu and chosen.plugin != settings.JAX_METAL else frozenset()
+        module = custom_calls.replaced(taken.module) if calls else taken.module
+        module = clock.slowed(module, "gpu" if on_gpu else "cpu", callbacks)
         module = invented.stop_when_run(module, taken.faults, callbacks)
         executable = compile_with_xla(**given | {"computation": module, "host_callbacks": callbacks})
         if refusal := taken.refusal or invented.refusal_when_run(taken.faults):
             backend.refuse_to_run(executable, refusal)
         flops = backend.flops(executable) + work.in_lapack(module)
-        compilations.append(Compilation(client.platform, name, flops, taken.mps, has_arguments))
+        compilations.append(Compilation(client.platform, name, flops, taken.mps, has_arguments, calls))
         return executable
 
     return compile

@@ -34,9 +34,8 @@ def add(block: Any, function: Callable[[], None], host_callbacks: list[Any]) -> 
             emit(_TARGET, operands=[mlir.ir_constant(np.int32(_functions.index(function)))], api_version=1)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32)))
-def _call(_: Any, operands: Any) -> None:
-    _functions[operands[0][0]]()
+_TARGET_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32)))
+_call = _TARGET_TYPE(lambda _, operands: _functions[operands[0][0]]())
 
 
 @functools.cache

@@ -1,13 +1,12 @@
 """Makes the stand-in refuse what a maintained plugin refuses. All else is computed by XLA, and so is right."""
 
-import dataclasses
 import functools
 import re
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src.interpreters import mlir, pxla
+from jax._src.interpreters import pxla
 from jax._src.lib import xla_client
 
 from . import backend, stablehlo
@@ -28,29 +27,6 @@ def check(plugin: str, module: Any) -> BaseException | None:
     if gap.fails is Fails.AT_FIRST_RUN:
         return jax.errors.JaxRuntimeError(f"INTERNAL: {plugin} does not support {gap.what} (in {op.name})")
     raise jax.errors.JaxRuntimeError(f"UNIMPLEMENTED: {plugin} does not support {gap.what} (in {op.name})")
-
-
-def add_lowerings(plugin: str, platform: str) -> None:
-    """Lends the CPU's lowering to each primitive that the plugin lowers itself."""
-    for primitive, entry in (mlir._lowerings | mlir._platform_specific_lowerings["cpu"]).items():
-        if primitive.name in STAND_INS[plugin].lowers:
-            rule = functools.partial(_lower_as_cpu, getattr(entry, "rule", entry))
-            mlir.register_lowering(primitive, rule, platform=platform)
-
-
-def _lower_as_cpu(rule: Any, context: Any, *args: Any, **params: Any) -> Any:
-    # JAX's rules read the target from the module's context, which they also add their callbacks to.
-    shared = context.module_context
-    as_cpu = {"platforms": ("cpu",), "backend": None}
-    fields = {field.name for field in dataclasses.fields(shared)}
-    before = {name: getattr(shared, name) for name in as_cpu.keys() & fields}
-    try:
-        for name in before:
-            setattr(shared, name, as_cpu[name])
-        return rule(context, *args, **params)
-    finally:
-        for name, value in before.items():
-            setattr(shared, name, value)
 
 
 def watch_transfers(plugin: str) -> None:

@@ -1,11 +1,13 @@
 """Reads a StableHLO module through JAX's MLIR bindings."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import config
 from jax._src.interpreters import mlir
 
 from .gaps import Operation, Tensor
@@ -47,6 +49,15 @@ def signature(module: Any) -> tuple[list[jax.ShapeDtypeStruct], list[jax.ShapeDt
     function = main(module).type
     inputs, outputs = (list(map(_tensor, types)) for types in (function.inputs, function.results))
     return [_spec(tensor) for tensor in inputs], [_spec(tensor) for tensor in outputs]
+
+
+def specs(values: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(_spec(_tensor(value.type)) for value in values)
+
+
+def with_constants_inside() -> Any:
+    """Newer JAX turns constants over 1 KiB into arguments, which would change a function's signature."""
+    return getattr(config, "embedded_constants_max_bytes", contextlib.nullcontext)(2**62)
 
 
 def nested(op: Any) -> Iterator[Any]:

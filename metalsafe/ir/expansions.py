@@ -12,6 +12,8 @@ from jax import lax
 from metalsafe.compat.keys import is_key, key_impl, key_operation
 from metalsafe.compat.names import abstract_token
 from metalsafe.compat.primitives import generic_lowering, has_own_lowering
+from metalsafe.ir import fused
+from metalsafe.system.plugins import JAX_METAL
 
 # Each result is the operand in the same position.
 IDENTITIES = frozenset({
@@ -98,6 +100,18 @@ def _on_key_data(eqn: Any, key_dtype: Any) -> Callable[..., Any] | None:
     for _ in tail:
         moved = jax.vmap(moved, tuple(-1 if is_key(var.aval.dtype) else None for var in eqn.invars), -1)
     return moved
+
+
+def is_native(primitive: Any, platform: str) -> bool:
+    """Whether a GPU's plugin lowers the primitive itself, as a fused kernel or a factorization of its own.
+
+    The plainer operations would be slower there, or missing. The CPU runs it whole too, by its generic lowering.
+    jax-metal has no lowerings, and is given only operations that the rules know.
+    """
+    if platform in ("cpu", JAX_METAL.platform) or not has_own_lowering(primitive, platform):
+        return False
+    fused.complete_for_cpu(primitive)
+    return True
 
 
 def on_jax_values(eqn: Any) -> Callable[..., Any] | None:

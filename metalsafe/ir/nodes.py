@@ -94,6 +94,7 @@ class Op:
     origin: "Op | None" = None  # the user's operation that this one helps to compute
     cured: frozenset[str] = frozenset()  # the defects whose rules made it
     in_loop: bool = False
+    in_branch: bool = False  # inside a cond
     blocked: Reason | None = None  # why the GPU cannot take it
 
     @property

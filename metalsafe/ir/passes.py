@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from metalsafe.compat.jaxprs import array_type
+from metalsafe.ir import expansions
 from metalsafe.ir.builder import Body, Builder, new_op
 from metalsafe.ir.nodes import Block, Op, Type, Value
 from metalsafe.ir.prune import prune
@@ -34,6 +35,14 @@ def template(
     return _templates.get((key, tuple(types), x64, keep_whole), read)
 
 
+def plainer_form(op: Op) -> Block | None:
+    """What an operation that was kept whole stands for, by which its work can be counted. None for all others."""
+    if op.blocks or op.signature or not (function := expansions.on_jax_values(op)):
+        return None
+    x64 = any(is_wide(value.dtype) for value in (*op.inputs, *op.outputs))
+    return template(function, [value.type for value in op.inputs], (op.primitive, *op.params.items()), x64=x64)
+
+
 class Pass(Builder):
     """By itself it gives an equal block, without the loop carries and branch results that never vary."""
 
@@ -44,7 +53,7 @@ class Pass(Builder):
         super().__init__()
         self.values: dict[Value, Value] = {}
         self.replaced: Op | None = None  # new operations inherit its site and origin
-        self.in_loop = False
+        self.in_loop = self.in_branch = False
 
     def run(self, block: Block) -> Block:
         return prune(self.block([value.fresh() for value in block.inputs], lambda *x: self.inline(block, x)))
@@ -60,7 +69,8 @@ class Pass(Builder):
     def copy(self, op: Op, inputs: Sequence[Value]) -> Op:
         """The operation on new inputs. Its blocks are still the old ones."""
         new = new_op(op.name, op.primitive, op.params, inputs, [value.type for value in op.outputs])
-        new.blocks, new.effects, new.signature, new.in_loop = op.blocks, op.effects, op.signature, self.in_loop
+        new.blocks, new.effects, new.signature = op.blocks, op.effects, op.signature
+        new.in_loop, new.in_branch = self.in_loop, self.in_branch
         new.blocked = op.blocked if self.tracks_origins else None
         self._inherit(new, op if op.site or not self.replaced else self.replaced)
         return new
@@ -126,7 +136,11 @@ class Pass(Builder):
         (index,) = op.inputs
         if index.scalar is not None and index.within(0, len(op.blocks) - 1):
             return self.inline(op.blocks[int(index.scalar)])
-        blocks = [self.block([], lambda branch=branch: self.inline(branch)) for branch in op.blocks]
+        outer, self.in_branch = self.in_branch, True
+        try:
+            blocks = [self.block([], lambda branch=branch: self.inline(branch)) for branch in op.blocks]
+        finally:
+            self.in_branch = outer
         results = self.control("cond", op.params, op.inputs, blocks)
         choices = zip(*(block.outputs for block in blocks))
         return [options[0] if len(set(options)) == 1 else result for options, result in zip(choices, results)]

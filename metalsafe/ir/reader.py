@@ -49,7 +49,11 @@ class SeveralDevices(Exception):
 
 
 class Reader(Builder):
-    """`keep_whole` names the primitives that must not be read as the plainer operations that they stand for."""
+    """`platforms` are those whose branch of a platform_dependent to take, best first. The last is the target.
+
+    A primitive is read as the plainer operations that it stands for, unless the target lowers it itself or
+    `keep_whole` names it.
+    """
 
     def __init__(
         self, platforms: Sequence[str] = ("cpu",), *, with_sites: bool = True, keep_whole: frozenset[str] = frozenset()
@@ -132,7 +136,7 @@ class Reader(Builder):
     def _expansion(self, eqn: Any, inputs: list[Value], site: Site) -> Any:
         if function := expansions.on_stored_values(eqn):
             avals = [array_type(*value.type) for value in inputs]
-        elif eqn.primitive.name not in self._keep_whole and (function := expansions.on_jax_values(eqn)):
+        elif not self._stays_whole(eqn.primitive) and (function := expansions.on_jax_values(eqn)):
             avals = [var.aval for var in eqn.invars]
         else:
             return None
@@ -142,6 +146,9 @@ class Reader(Builder):
         if any(map(callable, eqn.params.values())) or any(True for _ in inner_jaxprs(eqn)):
             return expand()  # a cache would keep the user's functions and arrays alive
         return _traced.get((eqn.primitive, types, tuple(eqn.params.items()), x64, site.partitionable), expand)
+
+    def _stays_whole(self, primitive: Any) -> bool:
+        return expansions.is_native(primitive, self._platforms[-1]) or primitive.name in self._keep_whole
 
     def _apply(self, function: Callable[..., Any], inputs: Sequence[Value], site: Site, *options: Any) -> list[Value]:
         """Adds the operations of one of this module's own array functions."""

@@ -15,6 +15,10 @@ from metalsafe.rewrites.samples import floats, ints
 X, N = floats(4, 4), ints(4, 4, below=100)
 
 
+def definite(x):
+    return x @ x.T + jnp.eye(4, dtype=x.dtype)
+
+
 def sound(x, n):
     """Each part of this needs a rule on jax-metal."""
     looped = lax.scan(lambda c, row: (c + x[row[0], :2], c > 0), x[0, :2], n)
@@ -39,6 +43,22 @@ PROGRAMS = {
     "wide_scatter": lambda x, n: n.astype(np.int64).at[n[0] % 4].add(1),
     "complex_sort": lambda x, n: jnp.sort(lax.complex(x, x.T)),
     "qr_in_loop": lambda x, n: lax.fori_loop(0, 2, lambda _, y: jnp.abs(jnp.linalg.qr(y)[1]) + 1, x),
+    "cholesky_in_cond": lambda x, n: lax.cond(n[0, 0] > 0, jnp.linalg.cholesky, jnp.sin, definite(x)),
+    "schur_in_scan": lambda x, n: lax.map(
+        lambda y: jnp.sort(jnp.diag(lax.linalg.schur(y)[0])), jnp.stack([definite(x)] * 2)
+    ),
+    "solve_in_loop": lambda x, n: lax.fori_loop(0, 2, lambda _, y: lax.linalg.triangular_solve(definite(x), y), x),
+    "complex_solve": lambda x, n: jnp.linalg.solve(definite(x) + 1j * x, x + 0j),
+    "upper_eigh": lambda x, n: lax.linalg.eigh(x, lower=False, symmetrize_input=False)[1],
+    "svd_subset": lambda x, n: lax.linalg.svd(x, compute_uv=False, subset_by_index=(0, 4)),
+    "complete_qr": lambda x, n: tuple(jnp.linalg.qr(x[:, :2], "complete")),
+    "pivoted_qr": lambda x, n: tuple(lax.linalg.qr(x, pivoting=True)),
+    "reflectors": lambda x, n: lax.linalg.householder_product(x, x[0]),
+    "approximate_top": lambda x, n: lax.approx_max_k(
+        jnp.sin(jnp.arange(20_000, dtype=np.float32)).at[::128].set(x[0, 0] + 2 + jnp.arange(157, dtype=np.float32)),
+        9,
+        recall_target=0.5,
+    ),
     "empty": lambda x, n: (jnp.concatenate([x[:0], x]) + x[:, :0] @ x[:0], x[:0]),
 }
 

@@ -5,20 +5,24 @@ import json
 from pathlib import Path
 
 import pytest
-from support.children import metalsafe_command, needs_emulator, run_on_gpu, write_script
+from support.children import metalsafe_command, needs_emulator, python, run_on_gpu, write_script
+from support.stand_ins import each_plugin, needs_wheel
 
+from metalsafe.emulator import wheels
 from metalsafe.rewrites import support
 from metalsafe.rewrites.rules.library import RULES
 
 pytestmark = [pytest.mark.plugins, needs_emulator]
 PROGRAMS = Path(__file__).with_name("plugin_programs.py")
 SMALL_TYPES = {"float8": {"float8_in_float32"}, "int4": {"small_integers_in_bytes"}}
+NO_LOWERING = {"float64", "eig", "hessenberg", "schur_in_scan", "pivoted_qr"}
 # For each plugin: the programs that need the CPU, and the rules that fire on the others.
 EXPECTED = {
     "jax-mps": (
-        {"float64", "eig", "hessenberg"},
+        {*NO_LOWERING, "svd_subset", "complete_qr", "reflectors"},
         {
             **SMALL_TYPES,
+            "approximate_top": {"exact_top_k"},
             "apply": {"apply_in_rounds"},
             "bitwise": {"fold_bits"},
             "custom_reduction": {"fold_elementwise"},
@@ -26,19 +30,37 @@ EXPECTED = {
             "cumlogsumexp": {"accumulate_by_shifts"},
         },
     ),
-    "metaljax": ({"float64"}, {}),
+    "metaljax": ({"float64", "pivoted_qr"}, {}),
     "jax-graft": (
-        {"float64", "eig", "hessenberg", "wide_scatter"},
+        {*NO_LOWERING, "wide_scatter"},
         {"int4": SMALL_TYPES["int4"], "int8_dot": {"product_in_one_type"}},
     ),
     "applejax": (
-        {"float64", "hessenberg", "complex_sort", "qr_in_loop"},
+        {*NO_LOWERING - {"eig"}, "complex_sort", "qr_in_loop", "cholesky_in_cond", "complex_solve", "upper_eigh"},
         {**SMALL_TYPES, "empty": {"leave_out_empty_operands"}, "sound": {"lu_by_panels", "leave_out_empty_operands"}},
     ),
 }
 
 
-@pytest.mark.parametrize("plugin", EXPECTED)
+CUSTOM_CALLS = {
+    "jax-mps": """
+        mps.qr mps.svd mps.eigh mps.threefry2x32 mhlo.sinh mhlo.atan mhlo.erf mhlo.erf_inv mps.gelu mps.gelu_bwd
+        mps.sdpa mps.sdpa_bwd mps.sdpa_causal mps.sdpa_causal_bwd mps.rope mps.rope_bwd mps.rms_norm mps.rms_norm_bwd
+        mps.layer_norm mps.layer_norm_bwd mps.quantize mps.dequantize mps.quantized_matmul
+    """,
+    "metaljax": """
+        Qr ProductOfElementaryHouseholderReflectors metaljax_eigh metaljax_svd metaljax_eig metaljax_schur
+        metaljax_hessenberg metaljax_tridiagonal metaljax_triangular_solve metaljax_tridiagonal_solve
+    """,
+    "jax-graft": """
+        metal$fft metal$lapack_getrf metal$lapack_geqrf metal$lapack_orgqr metal$lapack_syevd metal$lapack_gesdd
+        metal$lapack_gesdd_novec metal$lapack_gtsv
+    """,
+    "applejax": "Qr ProductOfElementaryHouseholderReflectors mps_syevd mps_sgesdd mps_sgeev mps_sgees",
+}
+
+
+@each_plugin
 def test_gaps_are_repaired_or_avoided_and_nothing_else_is_touched(tmp_path, plugin):
     run = run_on_gpu(PROGRAMS, f"--plugin={plugin}", cwd=tmp_path, METALSAFE_GUARD="off", METALSAFE_PLACEMENT="gpu")
     assert run.returncode == 0, run.stderr
@@ -48,6 +70,15 @@ def test_gaps_are_repaired_or_avoided_and_nothing_else_is_touched(tmp_path, plug
     assert (on_cpu, {name: set(row["rules"]) for name, row in found.items() if row["rules"]}) == EXPECTED[plugin]
 
 
+@each_plugin
+def test_without_a_gap_the_plugin_gets_the_same_custom_calls_as_without_metalsafe(tmp_path, plugin):
+    script = Path(__file__).with_name("native_programs.py")
+    run = python("-m", "metalsafe.emulator", f"--plugin={plugin}", script, plugin, cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert set(json.loads(run.stdout)) == set(CUSTOM_CALLS[plugin].split())
+
+
+@needs_wheel("jax-mps")
 def test_a_network_with_a_float64_solve_and_a_print_in_a_scan(tmp_path):
     script = write_script(
         tmp_path,
@@ -73,6 +104,23 @@ def test_a_network_with_a_float64_solve_and_a_print_in_a_scan(tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["largest_programs"][0]["gpu_share"] > 0.99
 
 
+@pytest.mark.skipif(wheels.accepts_this_jax("jax-mps"), reason="the wheel accepts this JAX")
+def test_on_a_jax_that_the_wheel_refuses_the_stand_in_says_so_and_keeps_its_gaps(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import jax, metalsafe, numpy as np
+        a = np.float32([[3, 1], [4, 2]])
+        for function in (jax.numpy.linalg.qr, lambda a: jax.lax.linalg.householder_product(a, a[0])):
+            print(metalsafe.explain(function)(a).to_dict()["steps"][0]["device"])
+        print(jax.numpy.linalg.qr(a)[1][0, 0])
+        """,
+    )
+    run = run_on_gpu(script, "--plugin=jax-mps", cwd=tmp_path)
+    assert run.stdout.split() == ["GPU", "CPU", "-5.0"] and "jax-mps needs jax>=0.11,<0.12" in run.stderr, run.stderr
+
+
+@needs_wheel("jax-mps")
 def test_the_selftest_knows_them(tmp_path):
     run = metalsafe_command("selftest", "--plugin=jax-mps", "-k", "fold_bits|count_bits", cwd=tmp_path)
     assert run.returncode == 0, run.stderr

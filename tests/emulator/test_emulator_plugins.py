@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import os
 import subprocess
 import sys
 from functools import partial
@@ -12,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.children import needs_emulator, python
+from support.stand_ins import each_plugin
 
-from metalsafe.emulator import MacWouldCrash, backend, settings
+from metalsafe.emulator import MacWouldCrash, backend, settings, wheels
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the emulator runs on Linux")
+pytestmark = [pytest.mark.plugins, needs_emulator]
 
 M = np.array([[2, 1], [1, 3]], np.float32)
 WHOLE = M.astype(np.int32)
@@ -34,6 +35,8 @@ def with_callback(x):
 
 PROGRAMS = {
     "network": (lambda m: jnp.tanh(m @ m).argmax(1) + jnp.cumsum(m.at[ROWS].add(m), 0).max(), M),
+    "qr": (lambda m: jnp.linalg.qr(m)[0], M),
+    "reflectors": (lambda m: lax.linalg.householder_product(m, m[0]), M),
     "eigh": (jnp.linalg.eigvalsh, M),
     "svd": (lambda m: jnp.linalg.svd(m, compute_uv=False), M),
     "eig": (jnp.linalg.eigvals, M),
@@ -73,7 +76,13 @@ FLOAT64 = ["float64 argument", "float64 inside"]
 EXPECTED = {
     "jax-mps": {
         "refused": ["eig", "callback", "int4", "float8", *FLOAT64, *TRANSFERS],
-        "refused as it runs": ["bitwise reduction", "custom reduction", "custom window", "custom scatter"],
+        "refused as it runs": [
+            "reflectors",
+            "bitwise reduction",
+            "custom reduction",
+            "custom window",
+            "custom scatter",
+        ],
     },
     "metaljax": {"refused": FLOAT64, "differs": list(TRANSFERS)},
     "jax-graft": {
@@ -122,14 +131,13 @@ def outcomes():
             yield name, outcome(lambda transfer=transfer: transfer().block_until_ready, TENTH, 0)
 
 
-@pytest.mark.parametrize(
-    ("plugin", "platform"), [("jax-mps", "mps"), ("metaljax", "metal"), ("jax-graft", "mtl"), ("applejax", "mps")]
-)
-def test_a_stand_in_has_its_plugins_name_and_gaps(plugin, platform):
-    environment = {name: value for name, value in os.environ.items() if name != settings.VARIABLE}
-    environment["PATH"] = ""  # so no qemu
-    line = [sys.executable, "-m", "metalsafe.emulator", "--plugin", plugin, __file__, plugin]
-    report = json.loads(subprocess.check_output(line, env=environment, text=True).splitlines()[-1])
+@each_plugin
+def test_a_stand_in_has_its_plugins_name_and_gaps(plugin, tmp_path):
+    wheels.python_side(plugin)  # now, since the child will find neither qemu nor pip
+    run = python("-m", "metalsafe.emulator", "--plugin", plugin, __file__, plugin, cwd=tmp_path, PATH="")
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout.splitlines()[-1])
+    platform = {"metaljax": "metal", "jax-graft": "mtl"}.get(plugin, "mps")
     version = settings.choose(plugin, None, "values", None).version
     assert report == {"platform": platform, "version": version, "in child": version, "failures": EXPECTED[plugin]}
 
