@@ -209,10 +209,16 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
 def switched_off(names: frozenset[str]) -> frozenset[str]:
     """The rules that these names of rules and groups stand for."""
     known = list(RULES.values())
-    if unknown := names - {rule.name for rule in known} - {rule.group for rule in known}:
+    spellings = {rule: {_plain(rule.name), _plain(rule.group or rule.name)} for rule in known}
+    wanted = {_plain(name) for name in names}
+    if unknown := [name for name in names if not any(_plain(name) in spelled for spelled in spellings.values())]:
         groups = sorted({rule.group for rule in known if rule.group})
         raise ValueError(
             f"cannot disable {', '.join(sorted(unknown))}: no rule or group has that name. "
             f"The groups are {', '.join(groups)}. The rules are {', '.join(sorted(RULES))}."
         )
-    return frozenset(rule.name for rule in known if rule.name in names or rule.group in names)
+    return frozenset(rule.name for rule in known if spellings[rule] & wanted)
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "_")

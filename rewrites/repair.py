@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from metalsafe.ir.nodes import Block, Op
-from metalsafe.reasons import Reason
+from metalsafe.ir.nodes import Block, Op, Value
+from metalsafe.reasons import Reason, Why
+from metalsafe.rewrites.algorithms.geometry import is_unfit
 from metalsafe.rewrites.carriers.carry import Carrier, Carry, instance
 from metalsafe.rewrites.carriers.narrowing import Float64AsFloat32
 from metalsafe.rewrites.carriers.order import CARRIERS
@@ -30,7 +31,7 @@ class Repair:
 
 def repair(block: Block, profile: Profile) -> Repair:
     firings: list[Firing] = []
-    carriers = []
+    original, carriers = block, []
     dtypes = {value.dtype for value in block.values()}
     for rule, carrier in carriers_of(profile):
         if any(map(carrier.parts, dtypes)):
@@ -48,7 +49,30 @@ def repair(block: Block, profile: Profile) -> Repair:
             # The user knows the operation that they wrote, not the pieces that a rule made of it.
             own = profile.type_refusal(op.origin) if op.name != op.origin.name else None
             blocked[op.origin] = own or op.blocked
-    return Repair(block, carriers, firings, blocked)
+    return Repair(block, carriers, firings, _with_whole_arrays(original, blocked))
+
+
+def _with_whole_arrays(block: Block, blocked: dict[Op, Reason]) -> dict[Op, Reason]:
+    """An array that is too large, or has too many axes, cannot pass between the devices, since the GPU could not read
+    it. So the operations that share one with a blocked operation are blocked too.
+    """
+    pending = [op for op, reason in blocked.items() if reason.why == Why.DEFECT and _unfit_arrays(op)]
+    sharers: dict[Value, list[Op]] = {}
+    for op in block.walk() if pending else ():
+        for value in _unfit_arrays(op):
+            sharers.setdefault(value, []).append(op)
+    while pending:
+        op = pending.pop()
+        for other in (other for value in _unfit_arrays(op) for other in sharers.pop(value, ())):
+            if other not in blocked:
+                blocked[other] = blocked[op]
+                pending.append(other)
+    return blocked
+
+
+def _unfit_arrays(op: Op) -> list[Value]:
+    inner = (value for block in op.blocks for value in (*block.inputs, *block.outputs))
+    return [value for value in (*op.inputs, *op.outputs, *inner) if is_unfit(value)]
 
 
 def carriers_of(profile: Profile) -> list[tuple[Rule | None, Carrier]]:

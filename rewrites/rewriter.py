@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -33,7 +33,7 @@ class Rewriter(Pass):
     def __init__(self, profile: Profile, firings: list[Firing], *, finishing: bool = False) -> None:
         super().__init__()
         self._profile, self._firings, self._finishing = profile, firings, finishing
-        self._scopes: list[dict[Any, list[Value]]] = []
+        self._scopes: list[dict[Any, Any]] = []
         self._depth = 0
         self.keep_whole = own_operations()
 
@@ -93,6 +93,13 @@ class Rewriter(Pass):
         finally:
             self._scopes.pop()
 
+    def remember(self, key: Hashable, item: Any) -> None:
+        """Keeps something for a rule, for as long as the values that are made now stay in scope."""
+        self._scopes[-1][key] = item
+
+    def recall(self, key: Hashable) -> Any:
+        return next((scope[key] for scope in reversed(self._scopes) if key in scope), None)
+
     def add(self, op: Op) -> list[Value]:
         """Merges equal operations, as the plugin will, so that the rules see which values are the same."""
         if op.blocks or op.blocked or op.effects or op.name == "optimization_barrier" or op.name in CALLBACKS:
@@ -113,12 +120,12 @@ def keywords_for(keywords: frozenset[str] | None, op: Op, facts: dict[str, Any])
     given = op.params | facts
     if keywords is None:
         return given
-    given |= {
+    engine = {
         "original": functools.partial(op.primitive.bind, **op.params),
         "operation": op.name,
         "out": jax.ShapeDtypeStruct(*op.output.type),
     }
-    return {name: item for name, item in given.items() if name in keywords}
+    return {name: item for name, item in ({"params": op.params} | given | engine).items() if name in keywords}
 
 
 def _replacement(

@@ -17,7 +17,7 @@ import jax
 import jaxlib
 from jax._src.lib import xla_client
 
-from . import build, stablehlo
+from . import build, cache, stablehlo
 from .errors import EmulatorError
 
 # What jaxlib 0.4.34 to 0.6.2 writes for a plugin of PJRT API 0.47. Later ones write a version it cannot read.
@@ -62,9 +62,8 @@ def compile_module(module: Any) -> Verdict:
     """The plugin's verdict on a StableHLO module. Verdicts are kept on disk, by content."""
     text = module if isinstance(module, str) else stablehlo.text(module)
     key = hashlib.sha256(f"{build.HOST_VERSION} {jaxlib.__version__} {text}".encode()).hexdigest()
-    kept = build.CACHE / "verdicts" / key[:2] / key
     with contextlib.suppress(OSError, ValueError, TypeError):  # missing or damaged
-        return Verdict(**json.loads(kept.read_text()))
+        return Verdict(**json.loads(cache.read(key)))
     try:
         artifact = serialize(text)
     except RuntimeError as error:
@@ -72,7 +71,7 @@ def compile_module(module: Any) -> Verdict:
     verdict = compile_bytes(artifact)
     if verdict.message != _KILLED:
         with contextlib.suppress(EmulatorError):  # a full disk costs only time
-            build.write(kept, json.dumps(dataclasses.asdict(verdict)).encode())
+            cache.keep(key, json.dumps(dataclasses.asdict(verdict)).encode())
     return verdict
 
 

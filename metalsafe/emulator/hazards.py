@@ -8,29 +8,38 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from . import sizes
+from . import macos_27, sizes
 from .mps.parse import Block, Op, Type, parse
 
 _MOVES = {"mps.reshape", "mps.expand_dims", "mps.squeeze", "mps.broadcast_to", "mps.permute", "mps.identity"}
 
 
-def find(module_text: str, macos: int) -> list[str]:
-    """Why this program would crash on that major version of macOS. Empty if no reason is known."""
+def find(module_text: str, macos: int, chip: int | None = None) -> list[str]:
+    """Why this program would crash on that major version of macOS. Empty if no reason is known.
+
+    `chip` is 2 for an M2. With None the Mac has the defects of every chip.
+    """
     main = parse(module_text)
-    types = dict(zip(main.body.arguments, main.argument_types))
-    return sorted(set(_in_block(main.body, types, {}, macos, in_loop=False)))
+    reasons = set(macos_27.in_program(main.body)) if macos >= 27 else set()
+    arguments = dict(zip(main.body.arguments, main.argument_types))
+    for op, types, makers, in_loop in _in_context(main.body, arguments, {}, in_loop=False):
+        reasons.update(_in_op(op, types, makers, macos, in_loop))
+        reasons.update(sizes.in_op(op, [types[name] for name in op.operands], macos, chip))
+        reasons.update(macos_27.in_op(op, types, makers) if macos >= 27 else ())
+    return sorted(reasons)
 
 
-def _in_block(block: Block, types: dict[str, Type], makers: dict[str, Op], macos: int, in_loop: bool) -> Iterator[str]:
+def _in_context(
+    block: Block, types: dict[str, Type], makers: dict[str, Op], in_loop: bool
+) -> Iterator[tuple[Op, dict[str, Type], dict[str, Op], bool]]:
+    """Each operation, with the types and the makers of the values in scope, and whether it is in a loop."""
     types, makers = dict(types), dict(makers)
     for op in block.ops:
-        yield from _in_op(op, types, makers, macos, in_loop)
-        yield from sizes.in_op(op, macos)
+        yield op, types, makers, in_loop
         is_loop = op.name == "scf.while"
         argument_types = [[types[name] for name in op.operands], op.types] if is_loop else [[], []]
         for inner, inner_types in zip(op.blocks, argument_types):
-            scope = types | dict(zip(inner.arguments, inner_types))
-            yield from _in_block(inner, scope, makers, macos, in_loop or is_loop)
+            yield from _in_context(inner, types | dict(zip(inner.arguments, inner_types)), makers, in_loop or is_loop)
         types.update(zip(op.results, op.types or [types[name] for name in op.operands]))
         makers.update(dict.fromkeys(op.results, op))
 

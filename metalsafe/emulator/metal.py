@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src import config
 
+from metalsafe.system import installation
+
 from . import hazards, mps, stablehlo
 from .backend import enable_x64
 from .compiler import compile_module
@@ -20,7 +22,7 @@ def to_mps(module: Any, macos: int) -> str:
     verdict = compile_module(module)
     if verdict.status == "rejected":
         raise jax.errors.JaxRuntimeError(verdict.message)
-    reasons = hazards.find(verdict.module, macos) if verdict.accepted else [verdict.message]
+    reasons = hazards.find(verdict.module, macos, installation.chip()) if verdict.accepted else [verdict.message]
     inputs, outputs = stablehlo.signature(module) if verdict.accepted else ([], [])
     if any(spec.dtype == np.uint64 for spec in inputs + outputs):
         raise jax.errors.JaxRuntimeError("a uint64 argument or result was reported to fail on a Mac")

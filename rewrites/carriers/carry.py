@@ -139,7 +139,7 @@ class Carry(Pass):
         expected = [(x.shape, dtype) for x in op.outputs for dtype in self._carrier.parts(x.dtype) or [x.dtype]]
         x64 = any(is_wide(dtype) for _, dtype in [*expected, *(value.type for value in inputs)])
         key = (type(self._carrier), op.primitive, *op.params.items(), types)
-        block = template(on_flat, [value.type for value in inputs], key, x64=x64)
+        block = template(on_flat, [value.type for value in inputs], key, x64=x64, keep_whole=frozenset({op.name}))
         assert block is None or [value.type for value in block.outputs] == expected, (op, block)
         return block
 

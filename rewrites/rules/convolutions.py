@@ -30,7 +30,7 @@ def _layout(*names: str) -> Layout:
 _CHANNELS_LAST = _layout("NHWC", "HWIO", "NHWC")
 _FORWARD = _layout("NCHW", "OIHW", "NCHW"), _CHANNELS_LAST
 _INPUT_GRADIENT = _layout("NCHW", "IOHW", "NCHW"), _layout("NHWC", "HWOI", "NHWC")
-_WEIGHT_GRADIENT = _layout("CNHW", "IOHW", "CNHW"), _layout("CHWN", "IHWO", "HWNC")
+WEIGHT_GRADIENT = _layout("CNHW", "IOHW", "CNHW"), _layout("CHWN", "IHWO", "HWNC")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,9 @@ class Convolution:
 
         order = tuple(range(len(axes) + 2))
         steps = {name: pick(getattr(self, name), 1) for name in ("window_strides", "lhs_dilation", "rhs_dilation")}
-        changes: dict[str, Any] = {"padding": pick(self.padding, (0, 0)), "dimension_numbers": (order,) * 3, **steps}
+        return self.but(padding=pick(self.padding, (0, 0)), dimension_numbers=(order,) * 3, **steps)
+
+    def but(self, **changes: Any) -> "Convolution":
         return dataclasses.replace(self, **changes)
 
     def channels_first(self, x: Any, w: Any) -> tuple[Any, Any]:
@@ -96,9 +98,9 @@ def _is_input_gradient(op: Op) -> bool:
     return all(low <= reach and high - reach < size for (low, high), reach, size in spans)
 
 
-def _is_weight_gradient(op: Op) -> bool:
+def is_weight_gradient(op: Op) -> bool:
     conv = Convolution.of(op)
-    if conv.dimension_numbers not in _WEIGHT_GRADIENT or conv.feature_group_count > 1:
+    if conv.dimension_numbers not in WEIGHT_GRADIENT or conv.feature_group_count > 1:
         return False
     # A stride that leaves input over must not make room for another element of the kernel.
     sizes = [op.inputs[0].shape[axis] for axis in conv.dimension_numbers[0][2:]]
@@ -200,7 +202,7 @@ def pad_before_convolution(x: Any, w: Any, *, conv: Convolution) -> Any:
 
 @plain_defect("conv_general_dilated", symptom="refuses batch groups outside a 2-D weight gradient", source="M3")
 def batch_groups(op: Op) -> Match | None:
-    return _if(op.params["batch_group_count"] > 1 and not (is_float(op.output.dtype) and _is_weight_gradient(op)), op)
+    return _if(op.params["batch_group_count"] > 1 and not (is_float(op.output.dtype) and is_weight_gradient(op)), op)
 
 
 @rule(
@@ -287,7 +289,7 @@ def convolve_with_unit_axis(x: Any, w: Any, *, conv: Convolution) -> Any:
 @plain_defect("conv_general_dilated", symptom="mistakes or ignores most layouts of a 2-D convolution", source="M3")
 def convolution_layout(op: Op) -> Match | None:
     conv = Convolution.of(op)
-    known = conv.dimension_numbers in _FORWARD or _is_input_gradient(op) or _is_weight_gradient(op)
+    known = conv.dimension_numbers in _FORWARD or _is_input_gradient(op) or is_weight_gradient(op)
     return _if(conv.rank == 2 and not known, op)
 
 

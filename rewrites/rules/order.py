@@ -1,5 +1,6 @@
 """Sorting, the largest elements, and comparisons in total order."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import lax
 
 from metalsafe.ir.nodes import Op, is_float, is_integer
 from metalsafe.rewrites.algorithms.axes import strided
-from metalsafe.rewrites.registry import Example, Match, rules_of
+from metalsafe.rewrites.registry import Example, Macs, Match, rules_of
 from metalsafe.rewrites.rules.conditions import exceeds_float32, plain_defect
 from metalsafe.rewrites.samples import array, floats, ints
 
@@ -112,6 +113,46 @@ def _as_floats(x: Any) -> list[Any]:
 def _from_floats(parts: list[Any], dtype: Any) -> Any:
     bits = jnp.stack(parts, -1) if len(parts) > 1 else parts[0]
     return bits if bits.dtype == dtype else lax.bitcast_convert_type(bits, dtype)
+
+
+@plain_defect("sort", symptom="aborts on a sort along an axis outside the last four", source="pytorch#184844")
+def sort_of_major_axis(op: Op) -> bool:
+    return bool(op.params["dimension"] < op.output.ndim - 4)
+
+
+@rule(
+    sort_of_major_axis,
+    evidence="mac",
+    example=Example(lambda x: jnp.sort(x, 0), floats(3, 2, 2, 2, 2)),
+    near_miss=Example(lambda x: jnp.sort(x, 1), floats(3, 2, 2, 2, 2)),
+)
+def sort_three_axes(*operands: Any, dimension: int, original: Any, out: Any) -> list[Any]:
+    """The operands of a sort are reshaped to three axes: those before the sorted one, that one, and those after."""
+    shape = math.prod(out.shape[:dimension]), out.shape[dimension], -1
+    return [x.reshape(out.shape) for x in original(*(x.reshape(shape) for x in operands), dimension=1)]
+
+
+@plain_defect(
+    "sort",
+    symptom="aborts on an `argsort` of a single row or column before macOS 15.2",
+    source="pytorch#135240",
+    macs=Macs(until_macos=(15, 2)),
+)
+def sort_of_one_row(op: Op) -> bool:
+    return len(op.inputs) > 1 and op.output.ndim > 1 and op.output.size == max(op.output.shape)
+
+
+@rule(
+    sort_of_one_row,
+    evidence="mac",
+    example=Example(lambda x: jnp.argsort(x, 0), floats(3, 1)),
+    near_miss=Example(lambda x: jnp.argsort(x, 0), floats(3, 2)),
+)
+def sort_as_vector(*operands: Any, dimension: int, original: Any, out: Any) -> Any:
+    """Several operands with only one axis longer than 1 are sorted as vectors."""
+    if out.shape[dimension] == 1:
+        return operands
+    return [x.reshape(out.shape) for x in original(*(x.ravel() for x in operands), dimension=0)]
 
 
 def _first_by(key: Any, x: Any, axis: int, count: int) -> list[Any]:

@@ -1,5 +1,6 @@
 """Scatters."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,10 +25,13 @@ from metalsafe.rewrites.algorithms.indices import (
     scatter_window,
 )
 from metalsafe.rewrites.registry import Example, Match, defect, rules_of
-from metalsafe.rewrites.samples import array, floats
+from metalsafe.rewrites.samples import array, floats, ints
 
 rule = rules_of("Scatters")
 
+# A scatter is crowded from this many updates on, if there are that many for each element of its result.
+_CROWD, _PER_ELEMENT = 500_000, 10_000
+_PER_COPY = 256
 _Mode = lax.GatherScatterMode
 _PAIR = array([1, 0], np.int32)
 _ELEMENTS = lax.ScatterDimensionNumbers((), (0,), (0,))
@@ -191,3 +195,36 @@ def scatter_transposes_broadcast(op: Op) -> Match | None:
 def barrier_before_scatter(*operands: Any, guarded: tuple[bool, ...], original: Any) -> Any:
     """A broadcast that is scattered along an inner axis, or scattered into, goes through a barrier."""
     return original(*(lax.optimization_barrier(x) if guard else x for x, guard in zip(operands, guarded)))
+
+
+@defect(
+    "scatter-add",
+    symptom="takes seconds to add half a million updates onto a few elements, or gives up with sums that are too small",
+    source="pytorch#111173",
+)
+def crowded_scatter(op: Op) -> bool:
+    return op.inputs[2].size >= max(_CROWD, _PER_ELEMENT * op.output.size)
+
+
+@rule(
+    crowded_scatter,
+    evidence="compiler",
+    example=Example(lambda i: jnp.bincount(i, length=2), lambda: ints(600_000, below=2)),
+    near_miss=Example(lambda i: jnp.bincount(i, length=2), lambda: ints(400_000, below=2)),
+)
+def spread_over_copies(x: Any, indices: Any, updates: Any, *, dimension_numbers: Any, mode: Any) -> Any:
+    """The updates of a histogram are dealt out among many arrays of zeros, about 256 for each element, and those
+    arrays are summed.
+    """
+    windows, *of_operand = dimension_numbers
+    copies, positions = updates.size // (_PER_COPY * x.size), (*indices.shape[:-1], 1)
+    indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+    turns = lax.rem(lax.iota(np.int32, math.prod(positions)), np.int32(copies)).reshape(positions)
+    # The copies lie along a new first axis, which a new first column of the indices points along.
+    inserted, indexed, *batching = ([axis + 1 for axis in axes] for axes in of_operand[:3])
+    numbers = lax.ScatterDimensionNumbers(
+        windows, (0, *inserted), (0, *indexed), *map(tuple, batching), *of_operand[3:]
+    )
+    indices = lax.concatenate([turns.astype(indices.dtype), indices], indices.ndim - 1)
+    sums = lax.scatter_add(jnp.zeros((copies, *x.shape), x.dtype), indices, updates, numbers, mode=mode)
+    return x + lax.reduce(sums, x.dtype.type(0), lax.add, [0])

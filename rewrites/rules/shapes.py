@@ -1,5 +1,6 @@
 """Transposes, reshapes and pads."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ rule = rules_of("Shapes")
 
 Padding = Sequence[tuple[int, int, int]]
 _HIGH_RANK = 6
+_LONG = 65_536
 
 
 @defect(
@@ -179,3 +181,47 @@ def slice_before_pad(x: Any, fill: Any, *, padding_config: Padding) -> Any:
     """The negative edges of a constant's pad become a slice."""
     x, edges = _cropped(x, padding_config)
     return lax.pad(x, fill, edges)
+
+
+@defect("pad", symptom="loses the data in a large pad of more than four axes", source="pytorch#194922")
+def large_pad_of_many_axes(op: Op) -> bool:
+    shape, padded = op.output.shape, [i for i, amounts in enumerate(op.params["padding_config"]) if any(amounts)]
+    return len(shape) > 4 and bool(padded) and max(shape[-1], math.prod(shape[padded[0] + 1 :])) >= _LONG
+
+
+def _earlier_frames(video: Any) -> Any:
+    return lax.pad(video, 0.0, [(0, 0, 0)] * (video.ndim - 3) + [(2, 0, 0), (0, 0, 0), (0, 0, 0)])
+
+
+@rule(
+    large_pad_of_many_axes,
+    evidence="mac",
+    example=Example(_earlier_frames, lambda: floats(1, 1, 4, 256, 256)),
+    near_miss=Example(_earlier_frames, lambda: floats(1, 4, 256, 256)),
+)
+def concatenate_large_edges(x: Any, fill: Any, *, padding_config: Padding, out: Any) -> Any:
+    """A pad of five or more axes, with 65,536 elements after the first padded one, becomes a concatenation."""
+    return concatenate_edges(x, fill, padding_config=padding_config, out=out)
+
+
+@defect(
+    "pad", symptom="loses the data in a pad of 65,536 rows with a fill other than 0", source="TabPFN, pytorch#152094"
+)
+def pad_of_many_rows(op: Op) -> bool:
+    x, fill = op.inputs
+    return bool(x.ndim and max(x.shape[0], op.output.shape[0]) >= _LONG and fill.scalar != 0)
+
+
+def _more_rows(x: Any, fill: float = np.nan) -> Any:
+    return lax.pad(x, fill, [(0, 8, 0), (0, 0, 0), (0, 0, 0)])
+
+
+@rule(
+    pad_of_many_rows,
+    evidence="mac",
+    example=Example(_more_rows, lambda: floats(70_000, 2, 4)),
+    near_miss=Example(lambda x: _more_rows(x, 0.0), lambda: floats(70_000, 2, 4)),
+)
+def concatenate_to_many_rows(x: Any, fill: Any, *, padding_config: Padding, out: Any) -> Any:
+    """A pad of 65,536 rows or more becomes a concatenation, unless its fill is 0."""
+    return concatenate_edges(x, fill, padding_config=padding_config, out=out)

@@ -17,6 +17,7 @@ from metalsafe.rewrites.samples import array, floats, ints
 
 rule = rules_of("Windows")
 
+_LONG_WINDOW = 32  # a guess: the one report is of 600, and a network's poolings are shorter
 _POOLS = {"reduce_window_sum": "add", "reduce_window_max": "max", "reduce_window_min": "min"}
 
 
@@ -80,6 +81,31 @@ def pool_by_slices(x: Any, *, window: Window, operation: str) -> Any:
     if x.dtype == np.bool_:
         monoid = "and" if monoid == "min" else "or"
     return window.slide(folds.combine_by(monoid), [window.pad(x, identity(monoid, x.dtype))])[0]
+
+
+@plain_defect(
+    "reduce_window_sum",
+    symptom="seems to sum long windows by a running sum, so that large values spoil the windows after them",
+    source="pytorch#179608",
+)
+def pooling_by_running_sum(op: Op) -> Match | None:
+    windows = zip(op.params["window_dimensions"], op.output.shape)
+    return with_window(any(size >= _LONG_WINDOW and count > 1 for size, count in windows), op)
+
+
+def _burst() -> Any:
+    return np.concatenate([3.4e6 + 1e5 * floats(1800), 1e-3 * abs(floats(4000))]).reshape(1, 1, 1, -1)
+
+
+@rule(
+    pooling_by_running_sum,
+    evidence="mac",
+    example=Example(sample_pool("add", (1, 1, 1, 600)), _burst),
+    near_miss=Example(sample_pool("add", (1, 1, 1, 31)), _burst),
+)
+def sum_each_window(x: Any, *, window: Window) -> Any:
+    """Sums over windows of 32 or more along an axis become float32 sums of shifted slices, whose lengths double."""
+    return window.slide(folds.combine_by("add"), [window.pad(x.astype(np.float32), 0)])[0].astype(x.dtype)
 
 
 @plain_defect(

@@ -17,7 +17,6 @@ from . import control, recipes, windows  # noqa: F401 (they fill the table)
 from .program import HEADER, Function, Program, Step, Variable, execute, literal
 from .table import RECIPES
 
-MAX_SIZE = 6000
 _DTYPES = {
     "f": {"float32": 12, "float16": 1, "bfloat16": 1.5},
     "i": {"int32": 6, "int8": 1, "int16": 0.5, "int64": 4},
@@ -36,6 +35,8 @@ class Refused(Exception):
 
 class Generator(random.Random):
     """What a recipe draws on: random choices, the variables in scope, and `emit`."""
+
+    most_elements, most_axes = 6000, 6
 
     def __init__(self, seed: str) -> None:
         super().__init__(seed)
@@ -57,6 +58,10 @@ class Generator(random.Random):
 
     def length(self) -> int:
         return self.choices([0, 1, 2, 3, 4, 5, 7], [0.3, 3, 5, 6, 4, 2, 1])[0]
+
+    def extent(self, low: int, high: int) -> int:
+        """A size of a convolution, a window or a matrix."""
+        return self.randint(low, high)
 
     def shape(self, rank: int | None = None) -> tuple[int, ...]:
         if rank is None and self.chance(0.08):  # the plugin folds in other ways beyond 32 and 1,024 elements
@@ -100,13 +105,16 @@ class Generator(random.Random):
 
     def argument(self, shape: Sequence[int], dtype: str, text: str | None = None) -> Variable:
         variable = self.variable(shape, dtype)
-        self.arguments[variable] = text or self.data(shape, dtype)
+        self.arguments[variable] = text or self.argument_text(shape, dtype)
         return variable
+
+    def argument_text(self, shape: Sequence[int], dtype: str) -> str:
+        return self.data(shape, dtype)
 
     def fresh(self, shape: Sequence[int], dtype: str) -> Variable:
         """An argument, a constant, a fill, an iota or a broadcast. The plugin treats each in its own way."""
         shape, form = tuple(shape), self.choices(range(5), [6, 1.5, 1, 1.5, 1.5])[0]
-        if form == 1:
+        if form == 1 and math.prod(shape) <= 100_000:
             return self.emit(f"jnp.asarray({self.data(shape, dtype)})")
         if form == 2:
             return self.emit(f"jnp.full({shape}, {self.data((), dtype)})")
@@ -168,7 +176,7 @@ class Generator(random.Random):
         types = jax.tree.leaves(tree)
         if tree is not types[0]:
             text = f"jax.tree.leaves({text})" + "[0]" * (len(types) == 1)
-        if any(x.dtype.name not in _KIND or x.size > MAX_SIZE or x.ndim > 6 for x in types):
+        if any(x.dtype.name not in _KIND or x.size > self.most_elements or x.ndim > self.most_axes for x in types):
             raise Refused(text)
         results = tuple(self.variable(x.shape, x.dtype.name, x.weak_type) for x in types)
         self.steps.append(Step(results, text, functions))
@@ -187,6 +195,10 @@ class Generator(random.Random):
                 del self.steps[steps:], self.scope[known:]
             if not count:
                 return
+
+    def result(self, x: Variable) -> Variable:
+        """What the program gives for a variable."""
+        return x
 
     def function(self, types: Sequence[Any], finish: Callable[..., Sequence[Variable]]) -> Function:
         """A random function of parameters of these types, which sees the outer scope. `finish` picks its results."""
@@ -209,12 +221,14 @@ def _defined(function: Function) -> list[Variable]:
     return [x for f in functions for x in f.parameters] + [x for step in steps for x in step.results]
 
 
-def generate(seed: int, number: int) -> Program:
+def generate(seed: int, number: int, kind: type[Generator] = Generator) -> Program:
     """The same seed and number give the same program on one release of JAX."""
-    generator = Generator(f"{seed} {number}")
+    generator = kind(f"{seed} {number}")
     with enable_x64(generator.x64), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         generator.extend(generator.randint(2, 7))
-    read = set().union(*(step.reads() for step in generator.steps))
-    results = tuple(x for x in generator.scope if x.name not in read or generator.chance(0.1))
+        read = set().union(*(step.reads() for step in generator.steps))
+        results = tuple(
+            map(generator.result, [x for x in generator.scope if x.name not in read or generator.chance(0.1)])
+        )
     return Program(generator.arguments, tuple(generator.steps), results, generator.x64).pruned()

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from support.closeness import RELATIVE
 
 import metalsafe
 from metalsafe.compat.names import enable_x64
 from metalsafe.emulator import MacWouldCrash
 from metalsafe.errors import first_line
-from metalsafe.guard.comparison import differing
 
 from .noise import Noisy
 from .program import Program
@@ -58,8 +58,29 @@ def judge(program: Program, after_cpu: Callable[[], None] = lambda: None) -> Out
         except (Exception, MacWouldCrash) as error:
             return Outcome("crash" if isinstance(error, MacWouldCrash) else "error", _first_line(error))
         kind, detail = _compare(program, actual, expected)
+    return Outcome(kind, detail, _fallbacks(caught))
+
+
+def judge_compilation(program: Program, after_cpu: Callable[[], None] = lambda: None) -> Outcome:
+    """For a program too large to run: "right" if the emulator finds no fault in what is compiled for the GPU."""
+    with warnings.catch_warnings(record=True) as caught, enable_x64(program.x64):
+        warnings.simplefilter("always")
+        try:
+            function, shapes = program.load()
+            jax.jit(function).trace(*shapes).lower(lowering_platforms=("cpu",))
+        except Exception as error:
+            return Outcome("invalid", _first_line(error))
+        after_cpu()
+        try:
+            metalsafe.jit(function).lower(*shapes).compile()
+        except (Exception, MacWouldCrash) as error:
+            return Outcome("crash" if isinstance(error, MacWouldCrash) else "error", _first_line(error))
+    return Outcome("right", "", _fallbacks(caught))
+
+
+def _fallbacks(caught: list[Any]) -> frozenset[str]:
     told = [item.message for item in caught if isinstance(item.message, metalsafe.FallbackWarning)]
-    return Outcome(kind, detail, frozenset(f"{warning.operation}: {warning.reason}" for warning in told))
+    return frozenset(f"{warning.operation}: {warning.reason}" for warning in told)
 
 
 def _compare(program: Program, actual: list[Any], expected: list[Any]) -> tuple[str, str]:
@@ -85,10 +106,14 @@ def _compare(program: Program, actual: list[Any], expected: list[Any]) -> tuple[
 def differs(got: Any, want: Any, slack: float = 1) -> Any:
     """Where integers are not equal, floats not close, or NaNs and infinities not the same."""
     got, want = np.asarray(got), np.asarray(want)
-    wrong = differing(got, want, slack)
-    if jnp.issubdtype(want.dtype, jnp.inexact):  # only some backends flush subnormals
-        wrong = wrong & ~(np.maximum(abs(got), abs(want)) <= jnp.finfo(want.dtype).tiny)
-    return np.asarray(wrong)
+    if not jnp.issubdtype(want.dtype, jnp.inexact):
+        return np.asarray(got != want)
+    relative, tiny = RELATIVE[want.dtype.name] * slack, jnp.finfo(want.dtype).tiny
+    with np.errstate(all="ignore"):
+        got, want = (x.astype(np.complex128 if want.dtype.kind == "c" else np.float64) for x in (got, want))
+        sizes = abs(want[np.isfinite(want)])
+        close = np.isclose(got, want, relative, relative * np.median(sizes) if sizes.size else 0, equal_nan=True)
+        return np.asarray(~close & ~(np.maximum(abs(got), abs(want)) <= tiny))  # only some backends flush subnormals
 
 
 def _first_line(error: BaseException) -> str:

@@ -242,7 +242,7 @@ def _tame(x):
 
 @recipe(0.8)
 def linear_algebra(g):
-    n, batch = g.randint(1, 4), g.shape(g.choice([0, 0, 1]))
+    n, batch = g.extent(1, 4), g.shape(g.choice([0, 0, 1]))
     x = g.converted(g.pick("f"), (*batch, n, n), "float32")
     a = g.emit(f"{_tame(x)} + {2 * n} * jnp.eye({n}, dtype=jnp.float32)")  # well-conditioned
     forms = [f"cholesky({a})", f"inv({a})", f"det({a})", f"qr({a})", f"solve({a}, {_tame(x)})"]

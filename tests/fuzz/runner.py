@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import multiprocessing
 import random
 import time
@@ -14,10 +15,12 @@ import metalsafe
 from metalsafe.backend import findings
 from metalsafe.dispatch import routing
 from metalsafe.emulator import device
+from metalsafe.rewrites.algorithms import geometry
 from metalsafe.rewrites.rules.library import RULES
 
 from .generator import generate
-from .judge import FAULTS, Outcome, judge
+from .judge import FAULTS, Outcome, judge, judge_compilation
+from .large import GENERATORS, LOW_LIMITS
 from .program import Program
 from .shrinker import shrink
 
@@ -25,38 +28,53 @@ PROGRAMS_PER_PROCESS = 150  # XLA never frees all of a compiled program
 TIME_LIMIT = 300  # seconds, for one stage of a program
 
 
-def _serve(
-    pipe: Any, seed: int, numbers: Sequence[int], macos: int, disable: str, attempts: int, split: bool = False
-) -> None:
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The command's help explains each."""
+
+    seed: int
+    macos: int
+    disable: str
+    attempts: int
+    split: bool
+    placement: str
+    sizes: str
+
+
+def _serve(pipe: Any, numbers: Sequence[int], options: Options) -> None:
     """Before each stage of a program it sends the outcome and source that hold if it dies there; then None."""
-    device.install(macos=macos)
+    is_large = options.sizes == "large"
+    device.install(macos=options.macos, depth="compile" if is_large else "values")
     jax.config.update("jax_disable_most_optimizations", True)  # compiling takes the time, not running
-    metalsafe.configure(placement="gpu", guard="off", fallback="warn", disable=disable)
-    failed = random.Random(numbers[0]).sample(sorted(RULES), len(RULES) // 2) if split else ()
+    metalsafe.configure(placement=options.placement, guard="off", fallback="warn", disable=options.disable)
+    if options.sizes == "low-limits":
+        geometry.MOST_AXES, geometry.MOST_BYTES = LOW_LIMITS
+    failed = random.Random(numbers[0]).sample(sorted(RULES), len(RULES) // 2) if options.split else ()
     for number in numbers:
+        program = generate(options.seed, number, GENERATORS[options.sizes])
         with routing.assuming(findings.Findings(frozenset(failed))):
-            _try(generate(seed, number), pipe.send, attempts)
+            _try(program, pipe.send, judge_compilation if is_large else judge, 0 if is_large else options.attempts)
         pipe.send(None)
         device.compilations.clear()
 
 
-def _try(program: Program, send: Callable[[Any], None], attempts: int) -> None:
+def _try(program: Program, send: Callable[[Any], None], judge: Callable[..., Outcome], attempts: int) -> None:
     source = program.source()
     send((Outcome("invalid", "XLA's own CPU compiler ends the process"), source))
     outcome = judge(program, after_cpu=lambda: send((Outcome("crash", "the process dies or hangs"), source)))
     send((outcome, source))
-    if outcome.kind in FAULTS:
+    if outcome.kind in FAULTS and attempts:
         small = shrink(program, lambda candidate: judge(candidate).is_like(outcome), attempts)
         send((judge(small), small.source()))
 
 
-def results(seed: int, numbers: Sequence[int], *options: Any) -> Iterator[tuple[int, Outcome, str]]:
+def results(numbers: Sequence[int], options: Options) -> Iterator[tuple[int, Outcome, str]]:
     """The number, outcome and source of each program."""
     context = multiprocessing.get_context("spawn")
     while numbers:
         batch = numbers[:PROGRAMS_PER_PROCESS]
         ours, theirs = context.Pipe(duplex=False)
-        child = context.Process(target=_serve, args=(theirs, seed, batch, *options), daemon=True)
+        child = context.Process(target=_serve, args=(theirs, batch, options), daemon=True)
         child.start()
         theirs.close()
         try:
@@ -92,6 +110,8 @@ def report(outcomes: Iterable[tuple[int, Outcome, str]]) -> bool:
     reasons = collections.defaultdict(list)
     fell_back = 0
     for number, outcome, source in outcomes:
+        if bug := next((reason for reason in outcome.fallbacks if "bug in metalsafe" in reason), None):
+            outcome = Outcome("error", bug)  # the CPU has given the right values in its place
         kinds[outcome.kind] += 1
         fell_back += bool(outcome.fallbacks)
         for reason in outcome.fallbacks:

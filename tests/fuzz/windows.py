@@ -23,6 +23,10 @@ def _steps(g, rank):
     return tuple(g.choice([1, 1, 2]) for _ in range(rank))
 
 
+def _within(g, usual, size):
+    return min(g.extent(1, usual), max(size, usual))
+
+
 def _padding(g, rank):
     return tuple((g.choice([0, 0, 1, 2, -1]), g.choice([0, 0, 1, 2, -1])) for _ in range(rank))
 
@@ -32,8 +36,10 @@ def convolution(g):
     space = "HWD"[: g.choice([1, 2, 2, 2, 3])]
     features, batches = g.choice([(1, 1), (1, 1), (1, 1), (2, 1), (1, 2)])
     inner = g.randint(1, 2)
-    image = {"N": batches * g.randint(1, 2), "C": inner * features} | {axis: g.randint(2, 5) for axis in space}
-    kernel = {"O": features * batches * g.randint(1, 2), "I": inner} | {axis: g.randint(1, 3) for axis in space}
+    image = {"N": batches * g.extent(1, 2), "C": inner * features} | {axis: g.extent(2, 5) for axis in space}
+    kernel = {"O": features * batches * g.extent(1, 2), "I": inner} | {
+        axis: _within(g, 3, image[axis]) for axis in space
+    }
     usual = g.choice([(f"N{space}C", f"{space}IO", f"N{space}C"), (f"NC{space}", f"OI{space}", f"NC{space}")])
     layouts = tuple("".join(g.sample(layout, len(layout))) if g.chance(0.4) else layout for layout in usual)
     x = g.pick(g.choice(["f", "f", "fiu"]))
@@ -56,7 +62,7 @@ def pooling(g):
         start = "-inf" if body == "max" else "inf"
     else:
         start = f"jnp.iinfo(jnp.{x.dtype}).{'min' if body == 'max' else 'max'}"
-    window = tuple(g.randint(1, min(max(size, 1), 3)) for size in x.shape)
+    window = tuple(_within(g, min(max(size, 1), 3), size) for size in x.shape)
     options = [window, _steps(g, x.ndim), g.choice(["VALID", "SAME", _padding(g, x.ndim)])]
     if max(window) == 1:  # XLA's own CPU compiler aborts on such a window with negative padding
         options[2] = "SAME"

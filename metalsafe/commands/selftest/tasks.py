@@ -1,5 +1,6 @@
 """What the selftest asks of its child process, which may die at any of them."""
 
+import os
 import platform
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -59,10 +60,16 @@ def _example(rule: str) -> Example:
 
 
 def outcome(example: Example, jit: Callable[..., Any]) -> str:
-    """One of right, wrong, error and crash; or skipped, if this JAX cannot run the example even on the CPU."""
+    """One of right, wrong, error and crash; or skipped, if this JAX cannot run the example even on the CPU, or
+    if it could fill a third of this Mac's memory.
+    """
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if platform.system() == "Darwin" and 3 * example.memory > memory:
+        return "skipped"
+    arguments = example.arguments
 
     def results(jit: Callable[..., Any]) -> list[Any]:
-        leaves = jax.tree.leaves(jit(lambda *arguments: example.function(*arguments))(*example.arguments))
+        leaves = jax.tree.leaves(jit(lambda *given: example.function(*given))(*arguments))
         return [np.asarray(stored_array(leaf)) for leaf in leaves]
 
     with enable_x64(example.x64), warnings.catch_warnings():

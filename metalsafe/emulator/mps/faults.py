@@ -88,6 +88,7 @@ FAULTS: dict[str, Rule] = {
     "mps.gather_along_axis": _gather,
     "mps.gather_nd": _gather,
     "mps.pad": _pad,
+    "mps.pooling_average": pooling.average_by_running_sums,
     "mps.pooling_max": _pooling_max,
     "mps.pooling_max_gradient": functools.partial(pooling.maximum_gradient, fill=0),
     "mps.random_uniform": _unusable,
