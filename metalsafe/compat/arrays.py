@@ -17,7 +17,9 @@ def sharding_of(device: Any) -> Any:
 
 def put(host: Any, device: Any) -> Any:
     """A NumPy array as an uncommitted array on the device, without the cost of jax.device_put."""
-    return names.batched_device_put(array_type(host.shape, host.dtype), sharding_of(device), [host], [device], False)
+    # Unless made to copy now, jax-metal reads the array after this has returned, when its owner may have changed it.
+    aval, copies_now = array_type(host.shape, host.dtype), device.platform != "cpu"
+    return names.batched_device_put(aval, sharding_of(device), [host], [device], False, copies_now)
 
 
 def whole_on(array: Any) -> Any:

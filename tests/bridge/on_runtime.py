@@ -21,6 +21,7 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import metalsafe
+from metalsafe.compat.arrays import put
 from metalsafe.compat.names import enable_x64
 from metalsafe.system.installation import needs_bridge
 
@@ -86,6 +87,7 @@ def test_core_transfers():
         np.testing.assert_array_equal(np.asarray(back), value)
 
 
+@bridged  # on earlier JAX it is no copy, on the CPU either
 def test_core_a_copy_on_the_same_device_outlives_its_source():
     for target in (None, GPU, double(X).sharding):
         source = double(X)
@@ -124,10 +126,10 @@ def test_types_that_the_plugin_lacks():
 def changed_afterwards(send):
     """How often a change of the NumPy array, just after `send` has returned, shows in what it gave."""
     count = 0
-    for _ in range(40):
-        array = np.zeros(50_000, np.float32)
+    for _ in range(5):
+        array = np.zeros(4_000_000, np.float32)  # so large that a late copy nearly always shows
         result = send(array)
-        array[:] = 1
+        array[-1] = 1
         count += bool(np.asarray(result).any())
     return count
 
@@ -137,7 +139,8 @@ def test_core_jax_has_copied_an_array_when_it_returns():
     assert (changed_afterwards(jax.device_put), changed_afterwards(double)) == (0, 0)
 
 
-def test_a_plan_has_copied_its_argument_when_it_returns():
+def test_metalsafe_has_copied_an_array_when_it_returns():
+    assert changed_afterwards(lambda array: put(array, GPU)) == 0
     plan = jax.jit(lambda x: x * jax.pure_callback(lambda: np.float32(2), jax.ShapeDtypeStruct((), np.float32)))
     assert changed_afterwards(plan) == 0
 
