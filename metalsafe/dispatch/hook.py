@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from metalsafe import changes, settings
-from metalsafe.compat import marks, patches, pmaps, shortcut
+from metalsafe.compat import marks, patches, pmaps, references, shortcut
 from metalsafe.compat.arrays import placement_of
 from metalsafe.compat.names import MISSING, backends_are_initialized
 from metalsafe.compat.provenance import Origin
@@ -119,7 +119,12 @@ def _forget_lowerings() -> None:
 
 def _lower(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any:
     marked = marks.is_marked(options["name"]) or marks.holds_mark(jaxpr)
-    if not (marked or _enabled or _tracing.get()) or (wish := devices.wish(arguments, jaxpr, options)) is None:
+    if not (marked or _enabled or _tracing.get()):
+        return None
+    if references.are_in(jaxpr) and devices.apple_default():
+        name = options["name"] + marks.SAFE * marked  # the pure program has lost its inner calls, and their marks
+        return references.lower_as_pure(_lower, arguments, jaxpr, options | {"name": name})
+    if (wish := devices.wish(arguments, jaxpr, options)) is None:
         return None
     device, platform, committed = wish
     if not marked and platform not in APPLE_PLATFORMS:

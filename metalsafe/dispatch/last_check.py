@@ -21,7 +21,7 @@ def check(platform: str, module: Any, origin: Origin, *, everywhere: bool) -> No
     if origin is Origin.LEFT:
         errors.warn(
             f"{subject} runs on {platform} with no repairs, so its results may be wrong. It names several devices or "
-            "platforms, or was prepared while metalsafe was off. Run it under jax.default_device(jax.devices('cpu')[0])"
+            "platforms, was loaded as an executable, or was lowered while metalsafe was off. JAX_PLATFORMS=cpu is safe"
         )
         return
     raise RuntimeError(

@@ -146,6 +146,31 @@ def test_dlpack(everywhere, dtype):
         x.__dlpack__(copy=False)
 
 
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="earlier JAX has no references")
+@pytest.mark.parametrize("placement", ["gpu", "cpu", "fastest"])
+def test_references(everywhere, placement):
+    def program():
+        given, closed_over = jax.new_ref(jnp.asarray(BITS)), jax.new_ref(jnp.ones(2))
+
+        @jax.jit
+        def step(scale, ref):
+            inner = jax.new_ref(lax.population_count(ref[...]))
+            inner[0, 0] += 4
+            ref[...] = inner[...] * scale
+            closed_over[...] += jnp.linalg.eigvals(jnp.diag(closed_over[...])).real
+            return ref[0, 1]
+
+        results = [step(3, given), step(3, given), step.lower(3, given).compile()(3, given)]
+        given[0, 2] = 7
+        only_inside = jax.jit(lambda x: jax.freeze(jax.new_ref(lax.population_count(x))))
+        return [x.tolist() for x in (*results, given[...], closed_over[...], only_inside(BITS), jax.freeze(given))]
+
+    with jax.default_device(CPU):
+        expected = program()
+    with metalsafe.configure(placement=placement):
+        assert program() == expected
+
+
 def deleted():
     x = jnp.ones(3)
     x.delete()
