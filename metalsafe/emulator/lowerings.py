@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import importlib
 import logging
-import sys
 import types
 from collections.abc import Collection
 from pathlib import Path
@@ -26,8 +25,7 @@ _LIBRARY = Path("stand-in.dylib")
 def add(plugin: str, platform: str) -> None:
     """The platform must be registered, and the wheel's Python side on the path."""
     stand_in = STAND_INS[plugin]
-    if folder := wheels.python_side(plugin):
-        sys.path.append(str(folder))
+    if wheels.accepts_this_jax(plugin):
         _start(importlib.import_module(stand_in.wheel.module))
         _lend(set(stand_in.lowers) & set(CALLBACKS), platform)  # the plugin's are made by its library
     else:
