@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from metalsafe.compat import names
+from metalsafe.compat import names, provenance
 from metalsafe.compat.arrays import devices_of
 from metalsafe.compat.lowering import default_options, placeholders
 from metalsafe.compat.wrappers import LoweringHook
@@ -32,8 +32,13 @@ def lower_as_pure(hook: LoweringHook, arguments: Sequence[Any], jaxpr: Any, opti
         blank if isinstance(aval, _AbstractRef) and len(devices_of(argument.sharding)) <= 1 else argument
         for argument, aval, blank in zip(arguments, jaxpr.in_avals, blanks)
     ]
-    lowering = None if are_in(pure) else hook([*arguments, *blanks[len(arguments) :]], pure, options)
-    return lowering and _WritingBack(lowering, mutation, len(pure.in_avals))
+    if are_in(pure):
+        return None
+    arguments += blanks[len(arguments) :]
+    lowering = hook(arguments, pure, options) or provenance.lowered(
+        provenance.Origin.LEFT, names.resolve_and_lower, arguments, jaxpr=pure, **options
+    )
+    return _WritingBack(lowering, mutation, len(pure.in_avals))
 
 
 class _WritingBack:

@@ -169,6 +169,10 @@ def test_references(everywhere, placement):
         expected = program()
     with metalsafe.configure(placement=placement):
         assert program() == expected
+        ref = jax.new_ref(jnp.zeros(2))
+        with jax.default_device(CPU):
+            ref[1] = 2.0
+        assert ref[...].tolist() == [0, 2]
 
 
 def deleted():
