@@ -43,7 +43,8 @@ def install(is_wanted: Callable[[], bool], on_failure: Callable[[str], None]) ->
         return capsule
 
     if moved := bridging.missing():
-        fail(f"this JAX has moved {moved}")
+        if is_wanted():
+            fail(f"this JAX has moved {moved}")
         return
     patches.apply("bridge_trial", before_loading)
     patches.apply("bridge_table", _PLATFORM, table_for)

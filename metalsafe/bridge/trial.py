@@ -60,7 +60,7 @@ def _store(settings: Settings) -> store.Store:
 
 def _name() -> str:
     """The store's folder names the versions. One Python may be refused an executable page that another gets."""
-    return hashlib.sha256(os.fsencode(f"{BRIDGE.version} {os.path.realpath(sys.base_prefix)}")).hexdigest()[:16]
+    return hashlib.sha256(os.fsencode(os.path.realpath(sys.base_prefix))).hexdigest()[:16]
 
 
 def _parse(record: dict[str, Any]) -> Verdict:

@@ -3,6 +3,7 @@
 It starts no backend.
 """
 
+import contextlib
 import os
 import threading
 import warnings
@@ -63,6 +64,8 @@ def _set_up_bridge() -> None:
 def use_cpu(reason: str) -> None:
     import jax
 
+    with contextlib.suppress(AttributeError):  # the older way to choose a platform, which JAX means to drop
+        jax.config.update("jax_platform_name", "")
     if not _backends_started():
         jax.config.update("jax_platforms", "cpu")
     else:

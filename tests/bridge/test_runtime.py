@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,8 @@ RELEASES = ("0.5.3", "0.6.2", "0.7.2", "0.8.3", "0.9.2", "0.10.2", "0.11.2")
 @pytest.fixture
 def emulate(tmp_path):
     has_python = (provision.HOME / f"python-{provision.PYTHON}").exists()
-    if not (has_python or shutil.which("micromamba") or os.environ.get("MAMBA_EXE")):
+    can_fetch = shutil.which("micromamba") or os.environ.get("MAMBA_EXE")
+    if not (has_python or can_fetch or os.environ.get("METALSAFE_EMULATOR_REQUIRED")):  # CI must not skip these
         pytest.skip("there is no arm64 Python, nor micromamba to fetch one")
 
     def emulate(*arguments, jax=OWN_JAX, **variables):
@@ -54,6 +56,7 @@ def test_the_doctor_and_all_checks_on_this_jax(emulate, tmp_path):
 
 @pytest.mark.runtime
 @bridged
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="that jaxlib was not built for this Python")
 def test_all_checks_on_the_last_jax_that_needs_no_bridge(emulate):
     assert_passed(emulate(*FAULTS, *CHECKS, jax=installation.LAST_UNBRIDGED_JAX, METALSAFE="1"))
 

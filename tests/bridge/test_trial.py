@@ -47,7 +47,7 @@ def run(tmp_path):
 
 @needs_later_jax
 def test_a_crash_costs_one_trial_and_gives_one_warning_each_run(run):
-    for variables in ({"METALSAFE": "1"}, {"METALSAFE": "1", "JAX_PLATFORMS": "METAL"}):
+    for variables in ({"METALSAFE": "1"}, {"METALSAFE": "1", "JAX_PLATFORMS": "METAL", "JAX_PLATFORM_NAME": "METAL"}):
         (warning,), trials = run(f"import jax; {WORK}", CRASH="1", **variables)
         assert "its trial ended with SIGABRT" in warning
         assert "metalsafe doctor" in warning

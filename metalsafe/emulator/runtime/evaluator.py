@@ -55,7 +55,7 @@ def counts() -> tuple[int, int]:
 
 def _load(text: str, chosen: settings.Settings) -> int:
     faults = invented.met_in(text, chosen.faults)
-    if reasons := hazards.find(text, chosen.macos):
+    if reasons := hazards.find(text, chosen.macos, chosen.chip):
         raise MacWouldCrash("; ".join(reasons))
     _meet(faults, "abort", "hang")
     with _lock:
