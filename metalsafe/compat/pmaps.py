@@ -153,7 +153,6 @@ class _Disguised:
 def as_shard_map(original: Function, choose: Chooser) -> Function:
     """`original` builds pmap's jitted functions for a tuple of devices, which here is too short."""
 
-    @_cache
     def build(*positional: Any) -> Any:
         own, given = original(*positional), dict(zip(_SHARD_MAP_PARAMETERS, positional))
         if len(positional) != len(_SHARD_MAP_PARAMETERS):  # another JAX, which will raise its own error
@@ -172,7 +171,8 @@ def as_shard_map(original: Function, choose: Chooser) -> Function:
         parts = own, on_cpu, names.jit(batched), given["in_axes_flat"], choose
         return own._replace(**{field: _ByArguments(field, *parts) for field in fields})
 
-    return lambda *positional: build(*positional)  # a cache cannot take the name of the function that it replaces
+    cached = _cache(build)
+    return lambda *positional: cached(*positional)  # a cache cannot take the name of the function that it replaces
 
 
 class _ByArguments:
