@@ -21,6 +21,7 @@ from metalsafe.compat.jaxprs import (
     side_effects,
 )
 from metalsafe.compat.keys import is_key, key_data
+from metalsafe.compat.meshes import mesh_in
 from metalsafe.compat.names import Literal, ShapedArray, abstract_token
 from metalsafe.ir import expansions
 from metalsafe.ir.builder import Builder, empty, new_op
@@ -112,7 +113,11 @@ class Reader(Builder):
         if name in ("while", "scan", "cond"):
             return getattr(self, f"_{name}")(eqn, inputs, site)
         if name in expansions.IDENTITIES:
-            self._note_devices(eqn.params.get("sharding"), *eqn.params.get("devices", ()))
+            holders = eqn.params.get("sharding"), *eqn.params.get("devices", ())
+            if any(mesh_in(var.aval) for var in eqn.invars):
+                # The mesh says where it runs. A lone device is that of an array that had to stay on the CPU.
+                holders = tuple(x for x in holders if not isinstance(x, jax.sharding.SingleDeviceSharding))
+            self._note_devices(*holders)
             return inputs
         if name == "platform_index":
             return [constant(np.int32(platform_branch(eqn.params, self._platforms)))]
