@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from metalsafe.errors import warn
 from metalsafe.settings import Settings
 from metalsafe.system import installation
+from metalsafe.system.plugins import BRIDGE
 
 T = TypeVar("T")
 VERSION = 1
@@ -37,6 +38,8 @@ def root_of(settings: Settings) -> Path:
 
 def open_store(plugin: str, settings: Settings) -> "Store":
     versions = [f"{name}-{installation.installed(name) or 'none'}" for name in (plugin, "jax", "jaxlib")]
+    if plugin == BRIDGE.plugin.distribution and installation.needs_bridge():  # so that other stores keep their names
+        versions.append(f"bridge-{BRIDGE.version}")
     name = "_".join([*versions, f"macos-{platform.mac_ver()[0] or 'none'}"])
     return Store(root_of(settings) / re.sub(r"[^\w.+-]", "-", name))
 

@@ -65,6 +65,31 @@ def test_a_late_error_of_a_run_that_took_donated_arguments(tmp_path):
     assert "refused it" in reason
 
 
+def test_threads_that_meet_one_refusal_all_get_the_result(tmp_path):
+    code = """
+        import concurrent.futures
+        from metalsafe.guard import reproducer
+
+        reproducer.save = lambda *_: None  # which saves the start of a child
+        compiled = jax.jit(function).lower(x).compile()
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            tell(list(pool.map(compiled, [x] * 4)))
+    """
+    (reason,) = run(tmp_path, code, faults={"mps.sin": "reject_running"})
+    assert "refused it" in reason
+
+
+@pytest.mark.plugins
+def test_a_real_late_refusal_of_a_maintained_plugin(tmp_path):
+    code = """
+        bits = np.array([[12, 10], [6, 7]], np.int32)
+        assert jax.jit(lambda i: jax.lax.reduce(i + 0 * i, np.int32(0), jax.lax.bitwise_xor, [1]))(bits).tolist() == [6, 1]
+        tell(jax.jit(function)(x))
+    """
+    (reason,) = run(tmp_path, code, plugin="jax-mps", METALSAFE_DISABLE="fold_bits")
+    assert "jax-mps refused it" in reason and "for a bug report" in reason
+
+
 def test_the_first_call_has_the_callers_thread_local_settings(tmp_path):
     code = """
         from metalsafe.compat.names import enable_x64
