@@ -46,6 +46,11 @@ TOLERANCE = {tolerance!r}
 {function}
 
 
+def primitive(name):
+    known = [*vars(primitives).values(), *getattr(jax.interpreters.mlir, "_lowerings", ())]
+    return next(item for item in known if getattr(item, "name", None) == name)
+
+
 def invented(random, kind, shape, dtype):
     if dtype.kind == "b":
         return random.integers(0, 2, shape)

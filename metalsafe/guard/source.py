@@ -1,10 +1,9 @@
-"""Writes a block as the source of a function in plain JAX."""
+"""Writes a block as the source of a function in plain JAX, which may call `primitive(name)` too."""
 
 import enum
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax.extend.core.primitives
 import numpy as np
 from jax import lax
 
@@ -55,11 +54,12 @@ class _Source:
 
 
 def _spelled(primitive: Any) -> str:
-    for prefix, module in (("lax", lax), ("lax.linalg", lax.linalg), ("primitives", jax.extend.core.primitives)):
+    for prefix, module in (("lax", lax), ("lax.linalg", lax.linalg)):
         for name, item in vars(module).items():
             if item is primitive:
                 return f"{prefix}.{name}"
-    return f"next(p for p in jax.interpreters.mlir._lowerings if p.name == {primitive.name!r})"
+    # The script looks it up. Importing jax.extend here would make a later JAX trace all the user's functions again.
+    return f"primitive({primitive.name!r})"
 
 
 def _literal(item: Any) -> str:

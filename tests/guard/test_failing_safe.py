@@ -83,7 +83,7 @@ def test_threads_that_meet_one_refusal_all_get_the_result(tmp_path):
 def test_a_real_late_refusal_of_a_maintained_plugin(tmp_path):
     code = """
         bits = np.array([[12, 10], [6, 7]], np.int32)
-        assert jax.jit(lambda i: jax.lax.reduce(i + 0 * i, np.int32(0), jax.lax.bitwise_xor, [1]))(bits).tolist() == [6, 1]
+        assert jax.jit(lambda i: jax.lax.reduce(i, np.int32(0), jax.lax.bitwise_xor, [1]))(bits).tolist() == [6, 1]
         tell(jax.jit(function)(x))
     """
     (reason,) = run(tmp_path, code, plugin="jax-mps", METALSAFE_DISABLE="fold_bits")

@@ -22,6 +22,12 @@ SCRIPT = """
     def straight(x):
         return (jnp.sin(x @ x + secret) @ x) @ x
 
+    def small(x):  # each step of a search that crashes costs the start of a child
+        return jnp.sin(x @ x)
+
+    def other(x):
+        return jnp.sin(x) @ x
+
     def looped(x):
         jax.debug.callback(lambda: calls.append(1))
         return jax.lax.scan(lambda c, row: (jnp.sin(c @ x) + row, None), x, x)[0] @ x
@@ -68,24 +74,24 @@ def test_a_refusal_is_an_error_for_those_who_ask(tmp_path, variables):
     assert "failed to legalize" in done.stderr
 
 
-@pytest.mark.parametrize("fault", ["abort", slow("abort_running")])
+@pytest.mark.parametrize("fault", [slow("abort"), "abort_running"])
 def test_remember_crashes_once_and_then_spares_other_programs_too(tmp_path, fault):
-    assert run(tmp_path, f"mps.sin={fault}").returncode == -signal.SIGABRT
-    second = run(tmp_path, f"mps.sin={fault}", "straight", "looped")
+    assert run(tmp_path, f"mps.sin={fault}", "small").returncode == -signal.SIGABRT
+    second = run(tmp_path, f"mps.sin={fault}", "small", "other")
     assert (second.result["right"], second.result["moved"]) == (True, ["sin", "sin"]), second.stderr
-    assert second.result["products"] >= 3
+    assert second.result["products"] >= 2
     assert "crashed (SIGABRT)" in second.stderr and second.stderr.count("`metalsafe forget` ends it now") == 1
     assert metalsafe_command("forget", cwd=tmp_path).returncode == 0
-    assert run(tmp_path, None).result["moved"] == []
+    assert run(tmp_path, None, "small").result["moved"] == []
 
 
 @pytest.mark.slow
 def test_a_killed_hang_is_found_by_the_next_run(tmp_path):
-    script = SCRIPT.replace("NAMES", "['straight']")
+    script = SCRIPT.replace("NAMES", "['small']")
     hanging = Forked(tmp_path, script, faults={"mps.sin": "hang_running"})
     hanging.wait_for_mark("run")
     assert hanging.stop(signal.SIGKILL).returncode == -signal.SIGKILL
-    done = run(tmp_path, "mps.sin=hang_running", METALSAFE_PROBE_TIMEOUT="2")
+    done = run(tmp_path, "mps.sin=hang_running", "small", METALSAFE_PROBE_TIMEOUT="2")
     assert (done.result["right"], done.result["moved"]) == (True, ["sin"]), done.stderr
 
 

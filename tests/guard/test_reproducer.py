@@ -79,6 +79,10 @@ def test_a_script_holds_loops_branches_and_parameters(keeps_constants):
     names["compare"](jax.devices("cpu")[0], ["tame"] * len(script.program.inputs), 0)
 
 
+def test_a_script_finds_a_primitive_that_lax_does_not_name():
+    assert loaded(jnp.negative, 1.0)[1]["primitive"]("threefry2x32").name == "threefry2x32"
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "uint64", "bfloat16", "float32", "complex64"])
 def test_every_kind_of_input_can_be_invented_for_every_type(dtype):
     invented, random = loaded(jnp.negative, 1.0)[1]["invented"], np.random.default_rng(0)
