@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from metalsafe.compat.primitives import has_lowering, has_own_lowering
+from metalsafe.ir.exports import shuns_cpu
 from metalsafe.ir.nodes import CALLBACKS, Op
 from metalsafe.reasons import Reason, Why
 from metalsafe.rewrites.registry import ANY, DEFECTS, Defect, Release, Rule
@@ -78,7 +79,7 @@ class Profile:
     def refusal(self, op: Op) -> Reason | None:
         """Why the plugin cannot be given this operation at all."""
         support = self.support
-        if op.name in CALLBACKS:
+        if op.name in CALLBACKS or shuns_cpu(op):
             return None
         if reason := self.type_refusal(op):
             return reason

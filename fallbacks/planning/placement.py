@@ -23,7 +23,7 @@ class Choice:
     gpu: float | None  # seconds as part of a GPU program, if it can be one
     cpu: float
     host: float = 0.0
-    optional: bool = False  # the GPU takes it only through a rule that the CPU may beat
+    optional: bool = False  # it may be moved to the CPU for speed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Placer:
         self.blocked = {op: reason for op, reason in repair.blocked.items() if op.name not in CALLBACKS} | dict(avoid)
         self._optional = repair.optional if target.weighs_costs else set()
         self._avoided = avoid
-        self._gpu_seconds = costs.gpu_seconds(repair.block, self._machine)
+        self._gpu_seconds = self._machine.on_gpu(repair.block)
         self._choices: dict[Op, Choice] = {}
         self._layouts: dict[tuple[Block, bool], Layout] = {}
 
@@ -56,7 +56,12 @@ class Placer:
             return Choice(Where.HOST, None, 0.0)
         if op in self.blocked:
             return Choice(Where.CPU, None, machine.on_cpu(op))
-        return Choice(Where.GPU, self._gpu_seconds.get(op, 0.0), machine.on_cpu(op), optional=op in self._optional)
+        gpu, cpu = self._gpu_seconds.get(op, 0.0), machine.on_cpu(op)
+        return Choice(Where.GPU, gpu, cpu, optional=op in self._optional or self._is_slow(gpu, cpu))
+
+    def _is_slow(self, gpu: float, cpu: float) -> bool:
+        """With measured rates any work may move, and not only that which takes an optional rule."""
+        return self.target.measures_speed and gpu > cpu + self._machine.gpu.call + self._machine.crossing
 
     def _for_blocks(self, op: Op) -> Choice:
         machine, frequency = self._machine, calls(op)
@@ -66,22 +71,24 @@ class Placer:
         ]
         inner = [self.choice(x) for block in usual for x in block.ops]
         times = 1 / len(usual) if op.name == "cond" else costs.trips(op)
-        cpu = times * sum(choice.cpu for choice in inner)
+        cpu = machine.cpu.of_control(op) + times * sum(choice.cpu for choice in inner)
         if op.site and op.site.pinned:
             return Choice(Where.CPU, None, cpu)
         optional, gpu = any(choice.optional for choice in inner), None
         if op not in self.blocked and all(choice.gpu is not None for choice in inner):
-            gpu = costs.trips(op) * machine.gpu_call + times * sum(choice.gpu or 0.0 for choice in inner)
+            gpu = machine.gpu.of_control(op) + times * sum(choice.gpu or 0.0 for choice in inner)
+            optional = optional or self._is_slow(gpu, cpu)
         if gpu is not None and frequency != Calls.ALWAYS and not optional:
             return Choice(Where.HOST if has_effects(op) else Where.GPU, gpu, cpu, gpu)
         layouts = [self.layout(block) for block in usual]
-        host = times * sum(layout.seconds for layout in layouts) + costs.trips(op) * machine.cpu_call
-        if gpu is not None and frequency != Calls.ALWAYS and gpu <= host:
+        host = times * sum(layout.seconds for layout in layouts) + costs.trips(op) * machine.cpu.call
+        moves_nothing = all(group.where == Where.GPU for layout in layouts for group in layout.groups)
+        if gpu is not None and frequency != Calls.ALWAYS and (gpu <= host or moves_nothing):
             if not has_effects(op):
                 return Choice(Where.GPU, gpu, cpu, gpu, optional)
             return Choice(Where.HOST if gpu <= cpu else Where.CPU, gpu, cpu, gpu, optional)
         if self.target.weighs_costs:
-            drives = host < cpu + machine.cpu_call or (op.name == "cond" and gpu is not None and not optional)
+            drives = host < cpu + machine.cpu.call or (op.name == "cond" and gpu is not None and not optional)
         else:
             drives = gpu is not None or any(self._is_worth_the_gpu(x) for x in op.walk())
         return Choice(Where.HOST if drives else Where.CPU, gpu, cpu, host, optional)
@@ -106,7 +113,7 @@ class Placer:
         ops = [op for op in block.ops if op not in remade]
         graph = Graph(ops, [op for op in ops if op in calling or has_effects(op)])
         optional = [op for op in ops if choices[op].optional and where[op] == Where.GPU]
-        fixed = self._machine.gpu_call + self._machine.crossing
+        fixed = self._machine.gpu.call + self._machine.crossing
         slow = [op for op in optional if (choices[op].gpu or 0.0) > choices[op].cpu + fixed]
         candidates = [[], *([optional] if optional else []), *([slow] if 0 < len(slow) < len(optional) else [])]
         layouts = []
@@ -165,7 +172,7 @@ class Placer:
             sides.update(self._lives_on_gpu(x) for x in op.outputs if x in results)
             added += sum(x.nbytes for x in op.outputs) * ((False in sides) - (True in sides))
         gain = sum(choice.cpu - (choice.gpu or 0.0) for choice in map(self.choice, ops))
-        return gain > machine.gpu_call + machine.crossing + added / machine.transfer_bandwidth
+        return gain > machine.gpu.call + machine.crossing + added / machine.transfer_bandwidth
 
     def _lives_on_gpu(self, value: Value) -> bool:
         return self.target.profile.holds(value.dtype)
@@ -183,9 +190,9 @@ class Placer:
     def group_seconds(self, group: Group) -> float:
         choices = list(map(self.choice, group.ops))
         if group.where == Where.GPU:
-            return self._machine.gpu_call + sum(choice.gpu or 0.0 for choice in choices)
+            return self._machine.gpu.call + sum(choice.gpu or 0.0 for choice in choices)
         if group.where == Where.CPU:
-            return self._machine.cpu_call + sum(choice.cpu for choice in choices)
+            return self._machine.cpu.call + sum(choice.cpu for choice in choices)
         return choices[0].host
 
     def bytes_in(
@@ -213,28 +220,44 @@ class Placer:
         moved[None] = fetch((x, self._lives_on_gpu(x)) for x in block.outputs)
         return moved
 
+    def bytes_between(self, groups: Sequence[Group]) -> int:
+        """Those that cross from one group to another, wherever the block's arguments and results are."""
+        on_gpu = {x: group.where == Where.GPU for group in groups for op in group.ops for x in op.outputs}
+        reads = ((x, group.where == Where.GPU) for group in groups for op in group.ops for x in op.reads())
+        return sum(x.nbytes for x in {x for x, side in reads if on_gpu.get(x, side) != side})
+
     def reasons(self, group: Group) -> dict[Op, Reason]:
         """The operations that put a group on the CPU, and why. The others only follow them."""
-        found = {}
-        for outer in group.ops:
-            for op in outer.walk():
-                if op in self.blocked and (not op.blocks or op in self._avoided):
-                    found[op] = self.blocked[op]
-                elif op in self._optional and not op.blocks:
-                    found[op] = self._why_not_gpu(self.choice(op))
+        ops = [op for outer in group.ops for op in outer.walk()]
+        found = {op: self.blocked[op] for op in ops if op in self.blocked and (not op.blocks or op in self._avoided)}
+        movable = [op for op in group.ops if self.choice(op).gpu is not None and op not in self.blocked]
+        if any(self.choice(op).optional for op in movable):
+            gpu, cpu = self._both_ways(movable)
+            if gpu + (crossing := self._crossing(movable)) > cpu:
+                found[_heaviest(movable)] = Reason(Why.FASTER_ON_CPU).with_details(cpu=cpu, gpu=gpu + crossing)
         return {op: reason for op, reason in found.items() if reason.why != Why.FOLLOWS}
 
-    def _why_not_gpu(self, choice: Choice) -> Reason:
-        return Reason(Why.FASTER_ON_CPU).with_details(cpu=choice.cpu, gpu=(choice.gpu or 0.0) + self._machine.gpu_call)
-
     def chosen_for_gpu(self, group: Group) -> dict[Op, Reason]:
-        """The operations of a GPU group that the CPU could have taken, and why it did not."""
-        machine, found = self._machine, {}
-        for op in (inner for outer in group.ops for inner in outer.walk() if inner in self._optional):
-            choice = self.choice(op)
-            cpu = choice.cpu + machine.gpu_call + machine.crossing
-            found[op] = Reason(Why.FASTER_ON_GPU).with_details(gpu=choice.gpu or 0.0, cpu=cpu)
-        return found
+        """Why the part of a GPU group that the CPU could have taken stays, if there is one."""
+        if not (optional := [op for op in group.ops if self.choice(op).optional]):
+            return {}
+        (gpu, cpu), crossing = self._both_ways(optional), self._crossing(optional)
+        reason = Reason(Why.FASTER_ON_GPU).with_details(gpu=gpu, cpu=cpu + crossing)
+        return {_heaviest(optional): reason} if gpu < cpu + crossing else {}
+
+    def _both_ways(self, ops: Sequence[Op]) -> tuple[float, float]:
+        choices = list(map(self.choice, ops))
+        return sum(choice.gpu or 0.0 for choice in choices), sum(choice.cpu for choice in choices)
+
+    def _crossing(self, ops: Sequence[Op]) -> float:
+        """What it adds to run these on another device than their neighbours."""
+        inside, machine = set(ops), self._machine
+        operands = {x for op in ops for x in op.reads() if x.maker not in inside and not x.foldable}
+        return machine.gpu.call + machine.crossing + 2 * sum(x.nbytes for x in operands) / machine.transfer_bandwidth
+
+
+def _heaviest(ops: Sequence[Op]) -> Op:
+    return max(ops, key=costs.flops)
 
 
 def is_host_conversion(op: Op) -> bool:

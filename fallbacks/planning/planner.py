@@ -3,10 +3,13 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
+import jax
+
 from metalsafe.backend import costs
 from metalsafe.backend.lowering import GpuCode
 from metalsafe.backend.target import Target
 from metalsafe.backend.transfers import Mover
+from metalsafe.errors import FallbackError, RuleError, first_line
 from metalsafe.fallbacks.planning import speculation
 from metalsafe.fallbacks.planning.grouping import Group, Where
 from metalsafe.fallbacks.planning.placement import Placer
@@ -27,13 +30,25 @@ class Planner:
 
     def __init__(self, target: Target, name: str, announce: Callable[[Step], None], *, has_effects: bool) -> None:
         self.target, self.mover = target, Mover(target)
-        self._name, self._announce, self._has_effects = name, announce, has_effects
+        self.name, self._announce, self._has_effects = name, announce, has_effects
 
     def plan(self, block: Block, repaired: Repair, avoid: Mapping[Op, Reason]) -> Plan:
         return self.placed(block, Placer(self.target, repaired, avoid))
 
-    def rerouted(self, code: GpuCode, avoid: Mapping[Op, Reason]) -> Plan:
-        plan = self.plan(code.block, code.repair, avoid)
+    def rerouted(self, code: GpuCode, avoid: Mapping[Op, Reason]) -> Step:
+        return self._later(code.block, lambda: self.plan(code.block, code.repair, avoid))
+
+    def _later(self, block: Block, make: Callable[[], Step]) -> Step:
+        """Makes and compiles a plan while the program runs. If the engine fails at that, the block goes to the CPU."""
+        try:
+            self._announce(plan := make())
+            plan.compile()
+            return plan
+        except Exception as error:
+            if isinstance(error, jax.errors.JaxRuntimeError) or not (reason := engine_failure(error, self.target)):
+                raise
+        plan = self.on_cpu(block, {max(block.ops, key=costs.flops): reason} if block.ops else {}, 0.0)
+        plan.compile()
         self._announce(plan)
         return plan
 
@@ -69,9 +84,7 @@ class Planner:
             return self._on_gpu(block, seconds, placer.chosen_for_gpu(group))
 
         def careful() -> Step:
-            plan = self.placed(block, placer, careful=True)
-            self._announce(plan)
-            return plan
+            return self._later(block, lambda: self.placed(block, placer, careful=True))
 
         reasons = {op: Reason(Why.FLAGGED_CALLBACK) for op in block.walk() if op.name in CALLBACKS}
         quiet = self._on_gpu(speculation.quiet(block), seconds, placer.chosen_for_gpu(group) | reasons)
@@ -79,7 +92,7 @@ class Planner:
 
     def on_cpu(self, block: Block, reasons: Mapping[Op, Reason], seconds: float, wish: str = "") -> Step:
         """`wish` is the setting by which the user asked for this."""
-        step = CpuSegment(block, self.mover, self._name)
+        step = CpuSegment(block, self.mover, self.name)
         notes = (
             [Note("everything", current_place(), Reason.of(Why.SETTING, setting=wish), asked=True)]
             if wish
@@ -89,7 +102,7 @@ class Planner:
         return step
 
     def _on_gpu(self, block: Block, seconds: float, reasons: Mapping[Op, Reason]) -> Step:
-        code = GpuCode(block, self.target, self._name)
+        code = GpuCode(block, self.target, self.name)
         # A segment knows less of its operands than the whole program did, so it may need the CPU after all.
         if avoid := code.repair.blocked or watch.known_faults(code):
             return self.plan(block, code.repair, avoid)
@@ -126,6 +139,13 @@ class Planner:
             condition = self.placed(op.blocks[0], placer, outer, is_condition=True)
         body = self.placed(op.blocks[1], placer, outer, careful=bool(ahead))
         return DrivenWhile(op, condition, body, ahead, self.mover), reason
+
+
+def engine_failure(error: Exception, target: Target) -> Reason | None:
+    """The reason to use the CPU after this error, or None if the user must see the error itself."""
+    if isinstance(error, FallbackError | RuleError | Warning) or target.settings.fallback == "error":
+        return None
+    return Reason.of(Why.ENGINE_FAILED, error=f"{type(error).__name__}: {first_line(error)}")
 
 
 def _runs_ahead(op: Op, placer: Placer) -> bool:

@@ -88,16 +88,11 @@ class Plan(Step):
 
 
 class GpuSegment(Step):
-    """One guarded GPU program. If the guard finds it at fault, `reroute` gives the plan that takes its place."""
+    """One guarded GPU program. If the guard finds it at fault, `reroute` gives the compiled plan in its place."""
 
     def __init__(self, code: GpuCode, mover: Mover, reroute: Callable[[dict[Op, Reason]], Step]) -> None:
-        def replacement(avoid: dict[Op, Reason]) -> Step:
-            plan = reroute(avoid)
-            plan.compile()
-            return plan
-
         self._held: Replaceable[Step] = Replaceable(_GpuProgram(code, mover))
-        self._guard: Guard | None = Guard(code, replacement, lambda inputs: list(map(mover.to_host, inputs)))
+        self._guard: Guard | None = Guard(code, reroute, lambda inputs: list(map(mover.to_host, inputs)))
         self._lock = threading.Lock()
 
     def parts(self) -> Sequence[Step]:
@@ -176,6 +171,8 @@ class Callback(Step):
 
     def run(self, inputs: Data) -> Data:
         COUNTERS.add("callbacks")
+        for datum in inputs:
+            datum.borrowed = True  # the callback may keep its arguments
         results = callbacks.call(self._op, [self._mover.to_cpu(datum) for datum in inputs], self._mover.cpu)
         return [Datum(result.dtype, result) for result in results]
 
@@ -208,9 +205,7 @@ class Speculation(Step):
     def _careful_plan(self) -> Step:
         with self._lock:
             if self._careful is None:
-                plan = self._make_careful()
-                plan.compile()
-                self._careful = plan
+                self._careful = self._make_careful()
             return self._careful
 
     def run(self, inputs: Data) -> Data:

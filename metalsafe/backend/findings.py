@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from metalsafe.backend.costs import Machine
+from metalsafe.backend.rates import Machine
 from metalsafe.system.store import Store
 
 
@@ -16,8 +16,7 @@ class Findings:
 
     @property
     def machine(self) -> Machine:
-        known = {field.name for field in dataclasses.fields(Machine)}
-        return Machine(**{name: figure for name, figure in self.figures.items() if name in known})
+        return Machine().with_figures(self.figures)
 
 
 def load(store: Store | None) -> Findings:

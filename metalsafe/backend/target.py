@@ -8,8 +8,8 @@ import jax
 
 import metalsafe.rewrites.rules.library  # noqa: F401 (it registers the rules)
 from metalsafe import settings
-from metalsafe.backend import findings
-from metalsafe.backend.costs import Machine
+from metalsafe.backend import findings, hardware
+from metalsafe.backend.rates import Machine, default_machine
 from metalsafe.rewrites import support
 from metalsafe.rewrites.profile import Profile
 from metalsafe.rewrites.registry import switched_off
@@ -25,6 +25,7 @@ class Target:
     machine: Machine
     gpu: Any  # None where a program is only lowered or explained
     store: Store | None  # None where the guard is off, or there is nothing to guard
+    memory: Store | None = None  # for rates and choices, whatever the guard's setting
 
     @functools.cached_property
     def cpu(self) -> Any:
@@ -39,31 +40,45 @@ class Target:
     @property
     def weighs_costs(self) -> bool:
         """Whether work that the GPU could do may go to the CPU for being faster there."""
-        return self.settings.placement == "auto" and self.settings.fallback != "error"
+        return self.settings.placement in ("auto", "fastest") and self.settings.fallback != "error"
+
+    @functools.cached_property
+    def measures_speed(self) -> bool:
+        return hardware.measures_speed(self.settings, self.gpu)
+
+    def favouring_gpu(self) -> "Target":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, placement="gpu"))
 
 
 def target_for(platform: str, gpu: Any, assumed: findings.Findings | None = None) -> Target:
     """`assumed` takes the place of what the selftest has stored."""
     macos = installation.macos_version()
-    return _target(platform, gpu, macos, settings.current(), assumed)
+    return _target(platform, gpu, macos, installation.chip(), settings.current(), assumed)
 
 
 @functools.lru_cache(maxsize=16)
 def _target(
-    platform: str, gpu: Any, macos: tuple[int, int] | None, chosen: Settings, assumed: findings.Findings | None
+    platform: str,
+    gpu: Any,
+    macos: tuple[int, int] | None,
+    chip: int | None,
+    chosen: Settings,
+    assumed: findings.Findings | None,
 ) -> Target:
     supported = support.support_for(platform)
     store = None if gpu is None else open_store(supported.plugin.distribution, chosen)
     found = assumed or findings.load(store)
     profile = Profile(
         supported,
-        macos[0] if macos else None,
+        macos,
+        chip=chip,
         disabled_rules=switched_off(chosen.disable),
         failed_rules=found.failed_rules,
         seen_defects=found.defects,
         narrows=chosen.float64 == "float32",
     )
-    return Target(profile, chosen, found.machine, gpu, None if chosen.guard == "off" else store)
+    machine = default_machine(supported.plugin.distribution).with_figures(found.figures)
+    return Target(profile, chosen, machine, gpu, None if chosen.guard == "off" else store, store)
 
 
 def forget_targets() -> None:

@@ -13,6 +13,21 @@ from metalsafe.reports.counters import COUNTERS
 from metalsafe.rewrites.repair import carriers_of, part_dtypes
 
 
+def fetch(array: Any) -> Any:
+    """An array as NumPy's. The user's transfer guard is for the user's own transfers."""
+    if not jax.config.jax_transfer_guard_device_to_host:
+        return np.asarray(array)
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.asarray(array)
+
+
+def _put(host: Any, device: Any) -> Any:
+    if not jax.config.jax_transfer_guard_host_to_device:
+        return put(host, device)
+    with jax.transfer_guard_host_to_device("allow"):
+        return put(host, device)
+
+
 class Datum:
     __slots__ = ("borrowed", "cpu", "dtype", "gpu", "host")
 
@@ -59,28 +74,28 @@ class Mover:
                 return Datum(dtype, gpu=(array,), borrowed=True)
             if self.cpu in devices:
                 return Datum(dtype, cpu=array, borrowed=True)
-        return Datum(dtype, host=np.asarray(array, dtype), borrowed=True)
+        return Datum(dtype, host=np.asarray(fetch(array), dtype), borrowed=True)
 
     def to_host(self, datum: Datum) -> Any:
         if datum.host is None:
             if datum.cpu is not None:
-                datum.host = np.asarray(datum.cpu)
+                datum.host = fetch(datum.cpu)
             else:
                 assert datum.gpu is not None
-                parts = [np.asarray(part) for part in datum.gpu]
+                parts = list(map(fetch, datum.gpu))
                 datum.host = parts[0] if self.is_plain(datum.dtype) else self.join(parts, datum.dtype)
                 COUNTERS.crossed(datum.host.nbytes)
         return datum.host
 
     def to_cpu(self, datum: Datum) -> Any:
         if datum.cpu is None:
-            datum.cpu = put(self.to_host(datum), self.cpu)
+            datum.cpu = _put(self.to_host(datum), self.cpu)
         return datum.cpu
 
     def to_gpu(self, datum: Datum) -> Sequence[Any]:
         if datum.gpu is None:
             host = self.to_host(datum)
-            datum.gpu = [put(part, self.gpu) for part in self.split(host)]
+            datum.gpu = [_put(part, self.gpu) for part in self.split(host)]
             COUNTERS.crossed(host.nbytes)
         return datum.gpu
 
@@ -112,8 +127,8 @@ class Mover:
     def hand_over(self, datum: Datum, device: Any) -> Any:
         """An uncommitted array on the device, which shares its buffer with no other."""
         if datum.borrowed:
-            return put(self.to_host(datum).copy(), device)
+            return _put(self.to_host(datum).copy(), device)
         datum.borrowed = True
         if device is self.cpu:
             return self.to_cpu(datum)
-        return self.to_gpu(datum)[0] if self.is_plain(datum.dtype) else put(self.to_host(datum), device)
+        return self.to_gpu(datum)[0] if self.is_plain(datum.dtype) else _put(self.to_host(datum), device)

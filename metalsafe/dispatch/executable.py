@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +10,15 @@ import jax
 import numpy as np
 
 from metalsafe.backend.transfers import Datum, Mover
-from metalsafe.compat.arrays import relabel
+from metalsafe.compat.analysis import as_compiled, cost_of
+from metalsafe.compat.arrays import put, relabel, sharding_of
 from metalsafe.compat.jaxprs import array_type
 from metalsafe.compat.keys import is_key, key_data, wrap_keys
-from metalsafe.compat.names import UNSPECIFIED, ArrayImpl, check_special, shaped_abstractify
+from metalsafe.compat.names import UNSPECIFIED, ArrayImpl, check_special, enable_x64, shaped_abstractify
 from metalsafe.fallbacks.running.steps import Step
 from metalsafe.ir.expansions import stored_type
 from metalsafe.reports.counters import COUNTERS
+from metalsafe.reports.report import walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Result:
     device: Any
     sharding: Any
     committed: bool
+    anywhere: bool = False  # it stays on the CPU if it was computed there
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Signature:
     argument_shardings: Sequence[Any]
     results: Sequence[Result]
     donated: Sequence[bool]
+    x64: bool
 
 
 class PlanExecutable:
@@ -58,7 +61,12 @@ class PlanExecutable:
         self._xla_in_layouts, self._xla_out_layouts = [None] * len(self.in_avals), [None] * len(self.out_avals)
 
     def unsafe_call(self, *arguments: Any) -> list[Any]:
+        if self._signature.x64 and not jax.config.jax_enable_x64:  # it was compiled ahead of time
+            with enable_x64(True):
+                return self.unsafe_call(*arguments)
         COUNTERS.add("plan_calls")
+        if jax.config.jax_transfer_guard_host_to_device:
+            _meet_transfer_guard(arguments, self._mover.cpu)
         stored = map(stored_array, arguments) if self._has_odd_arguments else arguments
         outputs = self._plan.run([*map(self._mover.borrow, stored, self._dtypes), *self._bound])
         results = [finish(datum) for finish, datum in zip(self._finishers, outputs)]
@@ -97,9 +105,12 @@ class PlanExecutable:
         return self._out_shardings
 
     def cost_analysis(self) -> Any:
-        raise NotImplementedError("a plan has no cost analysis: metalsafe.explain estimates its work")
+        return as_compiled(plan_cost(self._plan))
 
-    memory_analysis = input_layouts = output_layouts = cost_analysis
+    def memory_analysis(self) -> Any:
+        raise NotImplementedError("metalsafe runs this as several programs, which have no one layout or size")
+
+    input_layouts = output_layouts = memory_analysis
 
     def runtime_executable(self) -> None:
         return None
@@ -109,6 +120,7 @@ class PlanLowering:
     const_args = ()
 
     def __init__(self, plan: Step, signature: Signature, bound: Sequence[Any], mover: Mover) -> None:
+        list(plan.lowerings())  # now, while a failure can still send the whole call to the CPU
         self._plan, self._signature, self._bound, self._mover = plan, signature, bound, mover
         self._executable: PlanExecutable | None = None
         avals, results = list(signature.arguments), signature.results
@@ -142,10 +154,19 @@ class PlanLowering:
         return self._only_lowering().compiler_ir(dialect)
 
     def stablehlo(self) -> Any:
-        raise NotImplementedError("this program needs the host or the CPU beside the GPU, so it cannot be exported")
+        notes = [note for stage, _ in walk(self._plan.stages()) if stage.device != "GPU" for note in stage.notes]
+        why = f"{notes[0].operation} at {notes[0].place} ({notes[0].text})" if notes else "its arguments or results"
+        raise NotImplementedError(
+            f"{self._signature.name} is no single GPU program, so it cannot be exported: metalsafe needs the CPU for "
+            f"{why}. Export it for the CPU, with platforms=['cpu']"
+        )
 
     def cost_analysis(self) -> Any:
-        raise NotImplementedError("a plan has no cost analysis: metalsafe.explain estimates its work")
+        return plan_cost(self._plan)
+
+
+def plan_cost(plan: Step) -> dict[str, float]:
+    return cost_of(lowering for _, lowering in plan.lowerings())
 
 
 def plan_text(plan: Step, dialect: str | None = None, **options: Any) -> str:
@@ -164,18 +185,28 @@ def stored_array(argument: Any) -> Any:
     return np.zeros(argument.shape, bool) if dtype == jax.dtypes.float0 else argument
 
 
+def _meet_transfer_guard(arguments: Sequence[Any], cpu: Any) -> None:
+    """A plan's own crossings pass the user's transfer guard, but an argument from the host must meet it."""
+    for argument in arguments:
+        if not isinstance(argument, jax.Array):
+            put(np.asarray(stored_array(argument)), cpu)
+
+
 def _finisher(result: Result, mover: Mover) -> Any:
     """A function from a datum to the array that JAX expects."""
     aval = result.aval
     if aval.dtype == jax.dtypes.float0:
         return lambda _: np.zeros(aval.shape, aval.dtype)
     has_keys = is_key(aval.dtype)
-    if not (has_keys or aval.weak_type or result.committed):
-        return functools.partial(mover.hand_over, device=result.device)
     stored = array_type(*stored_type(aval)) if has_keys else aval
+    is_plain = not (has_keys or aval.weak_type or result.committed)
 
     def finish(datum: Datum) -> Any:
-        array = relabel(mover.hand_over(datum, result.device), stored, result.sharding, result.committed)
+        stays = result.anywhere and (datum.gpu is None or not mover.is_plain(datum.dtype))
+        array = mover.hand_over(datum, mover.cpu if stays else result.device)
+        if is_plain:
+            return array
+        array = relabel(array, stored, sharding_of(mover.cpu) if stays else result.sharding, result.committed)
         return wrap_keys(array, aval.dtype) if has_keys else array
 
     return finish

@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
+from jax import lax
+
 from metalsafe.compat.jaxprs import array_type, closed_jaxpr, equation, variable
 from metalsafe.compat.keys import is_key, key_impl
 from metalsafe.compat.names import Literal
 from metalsafe.compat.primitives import primitive_named
 from metalsafe.ir.nodes import Block, Op, Value, captures
+from metalsafe.ir.tracing import trace
 
 
 def write(block: Block, like: Any = None) -> Any:
@@ -49,13 +54,23 @@ class _Writer:
         """A stored value with JAX's type for it, which may be a key or weak."""
         if is_key(aval.dtype):
             return self._convert("random_wrap", atom, aval, impl=key_impl(aval.dtype))
+        if aval.dtype == jax.dtypes.float0:
+            return self._zeros(aval)
         return atom if atom.aval == aval else self._convert("copy", atom, aval)
 
     def stored(self, atom: Any, value: Value) -> Any:
         aval = array_type(value.shape, value.dtype)
         if is_key(atom.aval.dtype):
             return self._convert("random_unwrap", atom, aval)
+        if atom.aval.dtype == jax.dtypes.float0:
+            return self._zeros(aval)
         return atom if atom.aval == aval else self._convert("copy", atom, aval)
+
+    def _zeros(self, aval: Any) -> Any:
+        """No operation converts to or from float0, whose values hold nothing."""
+        (eqn,) = trace(lambda x: lax.broadcast(x, (2,)), [array_type((), np.dtype(bool))], x64=False).eqns
+        zero = Literal(np.zeros((), aval.dtype), array_type((), aval.dtype))
+        return self._convert("broadcast_in_dim", zero, aval, **eqn.params | {"shape": aval.shape})
 
     def _convert(self, name: str, atom: Any, aval: Any, **params: Any) -> Any:
         self.equations.append(equation(primitive_named(name), [atom], [result := variable(aval)], params))

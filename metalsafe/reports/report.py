@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from metalsafe.formatting import bytes_text, counted, flops_text, seconds_text, table_text
 from metalsafe.ir.source_lines import Place
-from metalsafe.reasons import Reason
+from metalsafe.reasons import Reason, Why
+from metalsafe.reports.choices import CPU, GPU, Choice, choice_table
 from metalsafe.reports.wording import reason_text
 
 FORMAT_VERSION = 1
@@ -67,7 +68,20 @@ def walk(stages: Sequence[Stage], times: int = 1) -> Iterator[tuple[Stage, int]]
 
 
 def fallbacks_in(stages: Sequence[Stage]) -> list[Note]:
-    return [note for stage, _ in walk(stages) if stage.device == "CPU" for note in stage.notes if not note.asked]
+    """What needs the CPU. A move that the user asked for, or that is made for speed, is no fallback."""
+    notes = (note for stage, _ in walk(stages) if stage.device == "CPU" for note in stage.notes)
+    return [note for note in notes if not note.asked and note.reason.why != Why.FASTER_ON_CPU]
+
+
+def choices_in(stages: Sequence[Stage]) -> list[Choice]:
+    """The parts of a program that were placed by their estimated speed."""
+    found = []
+    for stage, _ in walk(stages):
+        for note in stage.notes:
+            if note.reason.why in (Why.FASTER_ON_CPU, Why.FASTER_ON_GPU):
+                times = dict(note.reason.details)
+                found.append(Choice(note.operation, note.place, stage.device, {GPU: times["gpu"], CPU: times["cpu"]}))
+    return found
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -78,10 +92,15 @@ class Report:
     plugin: str
     steps: Sequence[Stage]
     cpu_seconds: float | None = None  # the estimate for plain CPU JAX
+    whole_choices: Sequence[Choice] = ()  # the one that placed the whole program, if it was placed by speed
 
     @property
     def rules(self) -> collections.Counter[tuple[str, Place]]:
         return sum((stage.rules for stage, _ in walk(self.steps)), collections.Counter())
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [*self.whole_choices, *choices_in(self.steps)]
 
     def flops_on(self, device: str) -> float:
         return sum(stage.flops * times for stage, times in walk(self.steps) if stage.device == device)
@@ -112,12 +131,12 @@ class Report:
         on_gpu = any(stage.device == "GPU" for stage in self.segments)
         if not on_gpu and any(note.reason.fact("dtype") == "float64" for note in fallbacks_in(self.steps)):
             return "It all runs on the CPU, for its float64. Use float32, or METALSAFE_FLOAT64=float32, to use the GPU."
-        if not on_gpu or self.cpu_seconds is None or self.seconds < 2 * self.cpu_seconds:
+        if not on_gpu or self.whole_choices or self.cpu_seconds is None or self.seconds < 2 * self.cpu_seconds:
             return None
         return (
             f"Plain CPU would probably be faster (estimated {seconds_text(self.cpu_seconds)} against "
             f"{seconds_text(self.seconds)}): there is too little work per call or loop trip to pay for starting the "
-            "GPU. Use larger batches, or try JAX_PLATFORMS=cpu."
+            "GPU. Use larger batches, or METALSAFE_PLACEMENT=fastest."
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -128,6 +147,7 @@ class Report:
             "rules": rule_rows(self.rules),
             "steps": [stage.to_dict() for stage in self.steps],
             "fallbacks": [note.to_dict() for note in fallbacks_in(self.steps)],
+            "choices": [choice.to_dict() for choice in self.choices],
             "segments": len(self.segments),
             "crossings": self.crossings,
             "bytes_crossing": self.bytes_crossing,
@@ -144,11 +164,12 @@ class Report:
         )
 
     def _tables(self) -> list[list[list[str]]]:
-        rows = list(_rows(self.steps, 0))
+        rows = list(_rows(self.steps, 0, any(choice.device == CPU for choice in self.whole_choices)))
         if len(rows) > _ROWS_SHOWN:
             rows[_ROWS_SHOWN:] = [["...", "", "", "", "", f"{len(rows) - _ROWS_SHOWN} more rows in to_dict()"]]
         plan = [["Device", "Step", "Work", "Crosses", "Line", "Why"], *rows]
-        return [plan, rule_table(self.rules)] if self.rules else [plan]
+        chosen = [choice_table(self.whole_choices)] if self.whole_choices else []
+        return [plan, *chosen, *([rule_table(self.rules)] if self.rules else [])]
 
     def _text(self, tables: list[list[list[str]]]) -> str:
         advice = [textwrap.fill(f"Advice: {self.advice}", 100)] if self.advice else []
@@ -176,14 +197,15 @@ def share_text(share: float) -> str:
     return ">99%" if 0.99 < share < 1 else "<1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 
-def _rows(stages: Sequence[Stage], depth: int) -> Iterator[list[str]]:
+def _rows(stages: Sequence[Stage], depth: int, is_chosen: bool = False) -> Iterator[list[str]]:
     for stage in stages:
         what = counted(stage.operations, "operation") if stage.kind == "segment" else stage.kind
         what += f" of {stage.trips:,} trips" if stage.trips > 1 else ""
         crossing = [f"{bytes_text(n)} {way}" for n, way in ((stage.bytes_in, "in"), (stage.bytes_out, "out")) if n]
         work = flops_text(stage.flops) if stage.kind == "segment" else ""
         whys = _whys(stage.notes)
-        unexplained = "too little work to pay for a crossing" if stage.device == "CPU" else ""
+        unexplained = "too little work to pay for a crossing" * (stage.device == "CPU")
+        unexplained = "the whole program is faster on the CPU" if is_chosen else unexplained
         first, *others = whys or [(str(stage.place or ""), unexplained)]
         yield ["  " * depth + stage.device, what, work, ", ".join(crossing), *first]
         yield from (["", "", "", "", *why] for why in others)

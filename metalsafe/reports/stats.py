@@ -1,26 +1,23 @@
-"""What ran where in this whole process: `metalsafe.stats()` and METALSAFE_REPORT."""
+"""What ran where in this whole process, as `metalsafe.stats()` gives it and as text."""
 
-import atexit
 import collections
-import json
-import multiprocessing
-import os
-import sys
+import heapq
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from metalsafe import settings
 from metalsafe.formatting import bytes_text, counted, table_text
 from metalsafe.ir.source_lines import Place
 from metalsafe.reasons import Reason
+from metalsafe.reports import probing
+from metalsafe.reports.choices import Choice, choice_table
 from metalsafe.reports.counters import COUNTERS
 from metalsafe.reports.report import (
     FORMAT_VERSION,
     Note,
     Report,
     Stage,
+    choices_in,
     fallbacks_in,
     rule_rows,
     rule_table,
@@ -29,6 +26,7 @@ from metalsafe.reports.report import (
 )
 
 PROGRAMS_KEPT, _PROGRAMS_SHOWN = 20, 3  # those with the most work
+CHOICES_KEPT, _CHOICES_SHOWN = 200, 10  # those that take longest
 
 _lock = threading.Lock()
 _counts = dict.fromkeys(
@@ -38,6 +36,7 @@ _flops = {"GPU": 0.0, "CPU": 0.0}
 _rules: collections.Counter[tuple[str, Place]] = collections.Counter()
 _fallbacks: dict[tuple[Place, Reason], Note] = {}
 _largest: list[tuple[float, Report]] = []
+_choices: list[Choice] = []
 
 
 def record(report: Report) -> None:
@@ -49,13 +48,27 @@ def record(report: Report) -> None:
         _counts["programs"] += 1
         _counts[f"{kind}_programs"] += 1
         work = report.flops_on("GPU") + report.flops_on("CPU")
-        if (work, report) not in _largest:  # JAX often compiles a function again for weak types alone
+        # JAX often compiles a function again for weak types alone.
+        if not any((work, report.name, report.steps) == (old, kept.name, kept.steps) for old, kept in _largest):
             _largest.append((work, report))
         _largest.sort(key=lambda entry: -entry[0])
         del _largest[PROGRAMS_KEPT:]
 
 
+def record_choice(choice: Choice) -> None:
+    with _lock:
+        _choices.append(choice)
+        if len(_choices) > 2 * CHOICES_KEPT:
+            _choices[:] = _longest_choices(CHOICES_KEPT)
+
+
+def _longest_choices(count: int) -> list[Choice]:
+    return heapq.nlargest(count, _choices, key=lambda choice: max(choice.seconds.values()) * max(choice.calls, 1))
+
+
 def record_stages(stages: Sequence[Stage]) -> None:
+    for choice in choices_in(stages):
+        record_choice(choice)
     with _lock:
         for stage, times in walk(stages):
             _rules.update(stage.rules)
@@ -80,9 +93,13 @@ def stats() -> dict[str, Any]:
             "version": FORMAT_VERSION,
             **_counts,
             **COUNTERS.to_dict(),
-            "gpu_share": _flops["GPU"] / total if total else float(not _counts["cpu_segments"]),
+            "gpu_share": _flops["GPU"] / total
+            if total
+            else float(_counts["gpu_segments"] > 0 and not _counts["cpu_segments"]),
             "rules": rule_rows(_rules),
             "fallbacks": [note.to_dict() for note in _fallbacks.values()],
+            "choices": [choice.to_dict() for choice in _longest_choices(CHOICES_KEPT)],
+            "probing": probing.to_dict(),
             "largest_programs": [report.to_dict() for _, report in _largest],
         }
 
@@ -95,33 +112,15 @@ def text() -> str:
         f"{counted(now['callbacks'], 'callback')} from plans; {counted(now['crossings'], 'array')} crossed, "
         f"{bytes_text(now['bytes_crossed'])} in all"
     ]
+    parts += probing.lines()
     with _lock:
         if _fallbacks:
             rows = [[str(note.place), note.operation, note.text] for note in _fallbacks.values()]
             parts.append(table_text([["On the CPU", "Operation", "Why"], *rows]))
+        if _choices:
+            parts.append(table_text(choice_table(_longest_choices(_CHOICES_SHOWN))))
         if _rules:
             parts.append(table_text(rule_table(_rules)))
         if _largest:
             parts += ["The largest programs:", *(report.plan_text() for _, report in _largest[:_PROGRAMS_SHOWN])]
     return "\n\n".join(parts)
-
-
-@atexit.register
-def _write() -> None:
-    try:
-        destination = settings.current().report
-    except ValueError:  # the user has already seen this error
-        return
-    is_child = multiprocessing.parent_process() is not None
-    if destination is None or (is_child and not _counts["programs"]):
-        return
-    if destination == "stderr":
-        print(text(), file=sys.stderr)
-        return
-    path = Path(destination)
-    path = path.with_suffix(f".{os.getpid()}.json") if is_child else path  # not over the parent's
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(stats(), indent=2) + "\n")
-    except OSError as error:
-        print(f"metalsafe: cannot write the report to {path}: {error.strerror}. Here it is.\n{text()}", file=sys.stderr)

@@ -15,15 +15,16 @@ _SENTENCES = {
     Why.SEVERAL_DEVICES: "it is spread over {count} devices, and there is one GPU",
     Why.BYPASSED: "it reached the compiler of {plugin} by a road on which metalsafe cannot repair it",
     Why.AT_FAULT: "{plugin} {symptom}, which no rule foresaw",
-    Why.DIED: "an earlier process crashed while the GPU {activity} this program, so all of it is moved. Run once with "
-    "METALSAFE_GUARD=probe to move only the operation at fault, or `metalsafe forget` to try the GPU again",
+    Why.DIED: "an earlier process crashed while the GPU {activity} this program, and no trial has cleared it, so all "
+    "of it is moved. Run once with METALSAFE_GUARD=probe to look for the operation at fault, or `metalsafe forget` to "
+    "try the GPU again",
     Why.REMEMBERED: "{finding}",
     Why.CANNOT_PROBE: "it cannot be tried in a child process first: {problem}",
     Why.FOLLOWS: "it moves with the rest of its program",
     Why.PINNED: "it is inside metalsafe.on_cpu",
     Why.SETTING: "{setting}",
     Why.FASTER_ON_CPU: "this part is estimated to be faster on the CPU",
-    Why.FASTER_ON_GPU: "staying beats the crossing",
+    Why.FASTER_ON_GPU: "this part is estimated to be faster on the GPU",
     Why.CALLBACK: "the GPU cannot call Python",
     Why.FLAGGED_CALLBACK: "it only sets a flag, unless it fires",
     Why.CALLS_BACK: "it calls back",
@@ -33,8 +34,8 @@ _SENTENCES = {
 }
 _DETAILS = {
     Why.AT_FAULT: "for a bug report: {script}",
-    Why.FASTER_ON_CPU: "about {cpu} there, {gpu} on the GPU",
-    Why.FASTER_ON_GPU: "about {gpu} here, {cpu} by way of the CPU",
+    Why.FASTER_ON_CPU: "{cpu} there, {gpu} by way of the GPU",
+    Why.FASTER_ON_GPU: "{gpu} here, {cpu} by way of the CPU",
 }
 
 

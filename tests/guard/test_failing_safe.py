@@ -153,26 +153,22 @@ REFUSED = {"faults": {"mps.sin": "reject"}}
 REFUSED_LATE = {"faults": {"mps.sin": "reject_running"}}
 
 
-def later(*case):
-    return pytest.param(*case, marks=pytest.mark.xfail(reason="a failure after the lowering still reaches the user"))
-
-
 @pytest.mark.parametrize(
     ("broken", "function", "options"),
     [
         *(
-            ("dispatch.pipeline:repair", "function", {"METALSAFE_GUARD": guard})
+            ("fallbacks.planning.candidates:repair", "function", {"METALSAFE_GUARD": guard})
             for guard in ("remember", "probe", "off")
         ),
         ("guard.verdicts:fingerprint_of", "function", {}),
         ("guard.search:narrow", "function", REFUSED),
         ("guard.trials:Trial.failure", "function", {"METALSAFE_GUARD": "probe"}),
-        later("fallbacks.planning.planner:Planner.plan", "function", REFUSED),
-        later("fallbacks.planning.planner:Planner.plan", "function", REFUSED_LATE),
-        later("fallbacks.planning.planner:Planner.plan", SPLIT, REFUSED_LATE),
-        later("backend.lowering:GpuCode.lower", SPLIT, {}),
-        later("backend.lowering:GpuCode.lower", SPLIT, {"METALSAFE_GUARD": "off"}),
-        later("fallbacks.running.steps:lower_for_cpu", SPLIT, {}),
+        ("fallbacks.planning.planner:Planner.plan", "function", REFUSED),
+        ("fallbacks.planning.planner:Planner.plan", "function", REFUSED_LATE),
+        ("fallbacks.planning.planner:Planner.plan", SPLIT, REFUSED_LATE),
+        ("backend.lowering:GpuCode.lower", SPLIT, {}),
+        ("backend.lowering:GpuCode.lower", SPLIT, {"METALSAFE_GUARD": "off"}),
+        ("fallbacks.running.steps:lower_for_cpu", SPLIT, {}),
     ],
 )
 def test_a_failure_of_the_engine_asks_for_a_report(tmp_path, broken, function, options):
