@@ -155,8 +155,6 @@ def as_shard_map(original: Function, choose: Chooser) -> Function:
 
     def build(*positional: Any) -> Any:
         own, given = original(*positional), dict(zip(_SHARD_MAP_PARAMETERS, positional))
-        if len(positional) != len(_SHARD_MAP_PARAMETERS):  # another JAX, which will raise its own error
-            return own
         if given["mesh_devices"][0].platform not in APPLE_PLATFORMS:
             return own
 
@@ -172,7 +170,7 @@ def as_shard_map(original: Function, choose: Chooser) -> Function:
         return own._replace(**{field: _ByArguments(field, *parts) for field in fields})
 
     cached = _cache(build)
-    return lambda *positional: cached(*positional)  # a cache cannot take the name of the function that it replaces
+    return lambda *positional: (cached if len(positional) == len(_SHARD_MAP_PARAMETERS) else original)(*positional)
 
 
 class _ByArguments:
