@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from metalsafe.compat.keys import is_key, key_data, wrap_keys
+from metalsafe.compat.meshes import without_mesh
 from metalsafe.compat.names import untraced
 from metalsafe.ir.nodes import Op
 
@@ -18,7 +19,7 @@ def call(op: Op, arguments: Sequence[Any], cpu: Any) -> list[Any]:
         typed = zip(arguments, op.signature[0])
         arguments = [wrap_keys(x, aval.dtype) if is_key(aval.dtype) else x for x, aval in typed]
     try:
-        with jax.default_device(cpu), untraced():
+        with jax.default_device(cpu), without_mesh(), untraced():
             if "callback" in op.params:
                 results = op.params["callback"](*arguments)
             else:

@@ -9,6 +9,7 @@ import jax
 from metalsafe.backend.target import Target
 from metalsafe.compat import marks
 from metalsafe.compat.arrays import devices_of, sharding_of
+from metalsafe.compat.meshes import inherited_sharding
 from metalsafe.dispatch.executable import Result, Signature
 from metalsafe.ir.expansions import stored_type
 
@@ -43,7 +44,10 @@ def signature_on(call: Call, target: Target) -> Signature:
 
     def result(aval: Any, wish: Any) -> Result:
         dtype = stored_type(aval)[1]
-        if devices_of(wish) and (profile.holds(dtype) or dtype.name in profile.support.stored_dtypes):
+        if target.gpu and call.committed and profile.holds(dtype) and not devices_of(wish):
+            wish = inherited_sharding(aval, target.gpu, call.arguments, call.options)
+        on_gpu = any(device.platform == call.platform for device in devices_of(wish))
+        if on_gpu and (profile.holds(dtype) or dtype.name in profile.support.stored_dtypes):
             return Result(aval, target.gpu, wish, True)
         device = target.gpu if call.committed and profile.holds(dtype) else home(aval)
         # Outside metalsafe, only being committed keeps JAX from handing such an array to the GPU.

@@ -14,6 +14,7 @@ from metalsafe.compat.analysis import as_compiled, cost_of
 from metalsafe.compat.arrays import put, relabel, sharding_of
 from metalsafe.compat.jaxprs import array_type
 from metalsafe.compat.keys import is_key, key_data, wrap_keys
+from metalsafe.compat.meshes import mesh_in
 from metalsafe.compat.names import UNSPECIFIED, ArrayImpl, check_special, enable_x64, shaped_abstractify
 from metalsafe.fallbacks.running.steps import Step
 from metalsafe.ir.expansions import stored_type
@@ -199,7 +200,7 @@ def _finisher(result: Result, mover: Mover) -> Any:
         return lambda _: np.zeros(aval.shape, aval.dtype)
     has_keys = is_key(aval.dtype)
     stored = array_type(*stored_type(aval)) if has_keys else aval
-    is_plain = not (has_keys or aval.weak_type or result.committed)
+    is_plain = not (has_keys or aval.weak_type or result.committed or mesh_in(aval))
 
     def finish(datum: Datum) -> Any:
         stays = result.anywhere and (datum.gpu is None or not mover.is_plain(datum.dtype))

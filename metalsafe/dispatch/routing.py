@@ -13,6 +13,7 @@ from metalsafe.compat import marks
 from metalsafe.compat.arrays import devices_of, needs_custom_call, placement_of, sharding_of
 from metalsafe.compat.exports import is_repaired
 from metalsafe.compat.jaxprs import inner_jaxprs, of_arrays, opened
+from metalsafe.compat.meshes import has_explicit_axes
 from metalsafe.compat.names import Literal
 from metalsafe.dispatch import forms, pipeline
 from metalsafe.dispatch.call import Call, signature_of, signature_on
@@ -87,8 +88,8 @@ def _route(call: Call, target: Target) -> Any:
         target = target.favouring_gpu()  # only a whole GPU program can be exported, and it then runs only there
     elif target.measures_speed:
         target = measured(target)
-    is_marked = target.profile.plugin.refuses_sharding_marks and any(
-        map(needs_custom_call, call.options["out_shardings"])
+    is_marked = target.profile.plugin.refuses_sharding_marks and (
+        any(map(needs_custom_call, call.options["out_shardings"])) or any(map(has_explicit_axes, call.jaxpr.out_avals))
     )
     prepared = pipeline.prepare(block, target, call.name, direct=not is_marked, hoists=not call.is_export)
     if target.measures_speed:

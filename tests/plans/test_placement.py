@@ -128,7 +128,7 @@ def test_optional_rules_are_taken_only_where_they_beat_the_crossing(auto):
 
     (stays,) = steps(many_small, jax.ShapeDtypeStruct((10_000, 4, 4), np.float32))
     assert stays["device"] == "GPU"
-    assert "beats the crossing" in stays["reasons"][0]["reason"]
+    assert "faster on the GPU" in stays["reasons"][0]["reason"]
     (leaves,) = steps(jnp.linalg.cholesky, jax.ShapeDtypeStruct((128, 128), np.float32))
     assert leaves["device"] == "CPU"
     assert "faster on the CPU" in leaves["reasons"][0]["reason"]
