@@ -11,6 +11,7 @@ from metalsafe.compat import names, provenance
 from metalsafe.compat.arrays import put
 from metalsafe.compat.jaxprs import closed_jaxpr, opened, variable
 from metalsafe.compat.lowering import default_options, placeholders
+from metalsafe.compat.meshes import typed_as_if_on
 from metalsafe.compat.names import parameter_names
 from metalsafe.compat.provenance import Origin
 from metalsafe.system.plugins import APPLE_PLATFORMS
@@ -136,7 +137,7 @@ def device_put(original: Function, hook: Callable[[Any, Any], Any]) -> Function:
         if (instead := hook(x, device)) is None:
             return original(x, device=device, **options)
         with jax.default_device(instead):
-            return original(x, device=None, **options)
+            return typed_as_if_on(device, original(x, device=None, **options))
 
     return device_put_impl
 

@@ -9,7 +9,8 @@ import numpy as np
 from metalsafe import settings
 from metalsafe.backend import hardware
 from metalsafe.compat.arrays import context_mesh, devices_of, is_device_option, placement_of
-from metalsafe.compat.names import UNSPECIFIED, default_device, intermediate_shardings
+from metalsafe.compat.meshes import mesh_in
+from metalsafe.compat.names import default_device, intermediate_shardings
 from metalsafe.compat.pmaps import is_from_pmap
 from metalsafe.system.plugins import APPLE_PLATFORMS
 
@@ -19,16 +20,20 @@ _EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_
 
 def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple[Any, str, bool] | None:
     """The device and platform that the user wants, and whether that commits the results. None for several."""
-    explicit = (*options["in_shardings"], *options["out_shardings"], context_mesh(options))
-    named = {device for item in explicit if item is not UNSPECIFIED for device in devices_of(item)}
+    explicit, mesh = (*options["in_shardings"], *options["out_shardings"]), devices_of(context_mesh(options))
+    named = set(mesh)
+    for sharding, aval in zip(explicit, (*jaxpr.in_avals, *jaxpr.out_avals)):
+        # Under the GPU's mesh, a library may ask for the sharding of an array that had to stay on the CPU.
+        if not ((mesh or mesh_in(aval)) and _is_displaced(aval, sharding)):
+            named.update(devices_of(sharding))
     overrides = any(map(is_device_option, explicit)) if named else False
     for argument, aval in () if overrides else zip(arguments, jaxpr.in_avals):
         sharding, committed = placement_of(argument)
-        if committed and not is_from_pmap(sharding):
-            devices = devices_of(sharding)
-            # An array that could not live on the GPU says nothing of where the user wants the work.
-            if len(devices) != 1 or not must_leave(getattr(aval, "dtype", None), apple_default() or devices[0]):
-                named.update(devices)
+        if _is_displaced(aval, sharding):
+            # It says nothing of where the user wants the work, unless its type is of the GPU's mesh.
+            named.update([apple_default()] if mesh_in(aval) and apple_default() else [])
+        elif committed and not is_from_pmap(sharding):
+            named.update(devices_of(sharding))
     if not named and not apple_default():  # a line inside the program may still ask for the GPU
         named = {device for device in devices_named_in(jaxpr) if device.platform in APPLE_PLATFORMS}
     platforms = options["lowering_platforms"]
@@ -40,6 +45,12 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
     if getattr(options["lowering_parameters"], "for_export", False) and device.platform not in APPLE_PLATFORMS:
         return None
     return device, device.platform, bool(named)
+
+
+def _is_displaced(aval: Any, sharding: Any) -> bool:
+    """Whether an array of this type is where it is only because the GPU's programs cannot hold it."""
+    is_lone = type(sharding) is jax.sharding.SingleDeviceSharding
+    return is_lone and must_leave(getattr(aval, "dtype", None), apple_default() or devices_of(sharding)[0])
 
 
 def devices_named_in(jaxpr: Any) -> Iterator[Any]:
