@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from metalsafe.compat import names, provenance
-from metalsafe.compat.jaxprs import closed_jaxpr, equation, of_arrays, variable
+from metalsafe.compat.jaxprs import closed_jaxpr, equation, of_arrays, opened, variable
 from metalsafe.compat.lowering import default_options, placeholders
 from metalsafe.compat.names import ShapedArray
 from metalsafe.compat.primitives import primitive_named
@@ -22,12 +22,8 @@ from metalsafe.system.plugins import APPLE_PLATFORMS
 _ordered_effects = names.find("effects:ordered_effects")
 _cache = names.find("util:weakref_lru_cache")  # `jax.clear_caches` empties it
 _replicas = names.find("dispatch:jaxpr_replicas", optional=True)
+_JITTED = ("jitted_f", "jitted_f_with_shardings")
 _PmapSharding = names.find("sharding_impls:PmapSharding", optional=True)
-# JAX's cache hides the signature of the function that takes these.
-_SHARD_MAP_PARAMETERS = (
-    "fun", "dyn_argnums", "fixed_args", "in_tree", "in_axes_flat", "out_axes_flat", "out_axes_tree", "donated_invars",
-    "mesh_devices", "axis_name",
-)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,24 +149,33 @@ class _Disguised:
 def as_shard_map(original: Function, choose: Chooser) -> Function:
     """`original` builds pmap's jitted functions for a tuple of devices, which here is too short."""
 
-    def build(*positional: Any) -> Any:
-        own, given = original(*positional), dict(zip(_SHARD_MAP_PARAMETERS, positional))
-        if given["mesh_devices"][0].platform not in APPLE_PLATFORMS:
-            return own
+    def replace(_: Any, *positional: Any) -> Any:
+        # Releases differ in the parameters before these.
+        fun, *_, in_axes, out_axes_flat, out_axes_tree, _, _, axis_name = positional
+        own, out_axes = original(*positional), out_axes_tree.unflatten(out_axes_flat)
 
         def on_cpu(count: int) -> Any:
-            return original(*(given | {"mesh_devices": tuple(cpu_devices()[:count])}).values())
+            return original(*positional[:-2], tuple(cpu_devices()[:count]), axis_name)
 
-        out_axes = given["out_axes_tree"].unflatten(given["out_axes_flat"])
-        body = _without_the_axis(own.pmapped.__wrapped__, given["in_axes_flat"], out_axes)
-        batched = jax.vmap(body, given["in_axes_flat"], out_axes, given["axis_name"])
-        batched.__name__ = getattr(given["fun"], "__name__", "pmap")
-        fields = ("jitted_f", "jitted_f_with_shardings")
-        parts = own, on_cpu, names.jit(batched), given["in_axes_flat"], choose
-        return own._replace(**{field: _ByArguments(field, *parts) for field in fields})
+        def batched(*arguments: Any) -> Any:
+            # By way of a jaxpr, since `jax_debug_nans` runs this again eagerly, and never ends inside a named vmap.
+            body = _without_the_axis(own.pmapped.__wrapped__, in_axes, out_axes)
+            jaxpr, shapes = jax.make_jaxpr(jax.vmap(body, in_axes, out_axes, axis_name), return_shape=True)(*arguments)
+            return jax.tree.structure(shapes).unflatten(names.eval_jaxpr(*opened(jaxpr), *arguments))
 
-    cached = _cache(build)
-    return lambda *positional: (cached if len(positional) == len(_SHARD_MAP_PARAMETERS) else original)(*positional)
+        batched.__name__ = getattr(fun, "__name__", "pmap")
+        parts = own, on_cpu, names.jit(batched), in_axes, choose
+        return own._replace(**{field: _ByArguments(field, *parts) for field in _JITTED})
+
+    replaced = _cache(replace)
+
+    def build(*positional: Any) -> Any:
+        own = original(*positional)
+        if not set(getattr(own, "_fields", ())) >= {*_JITTED, "pmapped", "local_devices", "in_global_shardings"}:
+            return own  # another JAX, which will raise its own error for the missing devices
+        return replaced(own.jitted_f, *positional) if own.local_devices[0].platform in APPLE_PLATFORMS else own
+
+    return build
 
 
 class _ByArguments:

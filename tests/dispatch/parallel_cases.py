@@ -163,6 +163,11 @@ def test_with_the_switch_off_only_a_marked_function_is_helped():
         jax.pmap(lambda x: x + 1)(bits)
 
 
+def test_the_check_for_nans(everywhere):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jax.pmap(jnp.log)(-abs(ROWS))
+
+
 def test_nested_pmaps(everywhere):
     if not hasattr(jax.pmap(abs), "trace"):
         pytest.skip("later JAX has no nested pmap")
