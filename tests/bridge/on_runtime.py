@@ -21,6 +21,7 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import metalsafe
+from metalsafe.backend import hardware
 from metalsafe.compat.arrays import put
 from metalsafe.compat.names import enable_x64
 from metalsafe.system.installation import needs_bridge
@@ -195,11 +196,16 @@ def test_a_chain_of_programs_that_alternates_devices():
         with jax.default_device(device):
             x = double(x)
     close(x, X * 64)
-    with metalsafe.configure(placement="fastest"):
-        step = jax.jit(lambda x: x + 1)
-        for _ in range(12):
-            x = step(jax.device_put(np.asarray(step(x))))
-    close(x, X * 64 + 24)
+
+
+def test_placement_by_speed_as_on_a_mac(monkeypatch):
+    monkeypatch.setattr(hardware, "is_stand_in", lambda device: False)
+    with metalsafe.configure(placement="auto", guard="remember"):
+        step, x = jax.jit(lambda x: x @ X / 4 + 1), X
+        for device in [GPU, CPU] * 12:
+            expected = np.asarray(x) @ X / 4 + 1
+            x = step(put(np.asarray(x), device))
+            close(x, expected)
 
 
 def test_threads_compile_and_run_at_once():

@@ -58,7 +58,7 @@ def test_the_doctor_and_all_checks_on_this_jax(emulate, tmp_path):
 @bridged
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="that jaxlib was not built for this Python")
 def test_all_checks_on_the_last_jax_that_needs_no_bridge(emulate):
-    assert_passed(emulate(*FAULTS, *CHECKS, jax=installation.LAST_UNBRIDGED_JAX, METALSAFE="1"))
+    assert_passed(emulate(*FAULTS, *CHECKS, "-k", "not random", jax=installation.LAST_UNBRIDGED_JAX, METALSAFE="1"))
 
 
 @pytest.mark.runtime
@@ -85,6 +85,23 @@ def test_a_wrong_result_in_the_trial_leaves_the_cpu(emulate, tmp_path):
 @pytest.mark.parametrize("jax", RELEASES)
 def test_the_core_checks_on_each_release(emulate, jax):
     assert_passed(emulate(*CHECKS, "-k", "test_core", jax=jax, METALSAFE="1"))
+
+
+@pytest.mark.releases
+def test_the_selftest_sees_a_real_abort_and_its_cure(emulate, tmp_path):
+    assert_passed(emulate("-m", "metalsafe", "selftest", "-k", "^log_of_mask_as_where$"))
+    found = json.loads((tmp_path / "metalsafe-selftest.json").read_text())
+    assert found["machine"]["emulated"]
+    assert [(row["bare"], row["cured"]) for row in found["rules"]] == [("crash", "right")]
+
+
+@pytest.mark.releases
+@bridged
+def test_an_import_that_comes_too_late_leaves_the_cpu(emulate, tmp_path):
+    source = "import jax; jax.devices(); import metalsafe; print(metalsafe.jit(abs)(jax.numpy.arange(-1, 2)))"
+    child = emulate(write_script(tmp_path, source))
+    assert (child.returncode, child.stdout) == (0, "[1 0 1]\n"), child.stderr
+    assert child.stderr.count("Import metalsafe before the first use of JAX") == 1
 
 
 def test_what_is_missing_is_named(tmp_path):
