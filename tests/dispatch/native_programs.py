@@ -92,4 +92,7 @@ if PLUGIN == "jax-mps":
     assert metalsafe.stats()["cpu_segments"] == 4
     with jax.enable_x64(True):
         assert_equal(metalsafe.jit(factorizations)(np.float64(X)), on_plain_cpu(factorizations, np.float64(X)))
+    with jax.enable_x64(True), metalsafe.configure(float64="float32"):
+        _, calls = run(metalsafe.jit, lambda x: jnp.linalg.qr(jax.nn.gelu(x.astype(np.float64)))[1].astype(x.dtype))
+    assert {call.split()[0] for call in calls} == {"mps.qr", "mps.gelu"}
 print(json.dumps(sorted(targets)))
