@@ -12,6 +12,7 @@ from metalsafe.rewrites.algorithms.geometry import is_unfit
 from metalsafe.rewrites.carriers.carry import Carrier, Carry, instance
 from metalsafe.rewrites.carriers.narrowing import Float64AsFloat32
 from metalsafe.rewrites.carriers.order import CARRIERS
+from metalsafe.rewrites.carriers.tolerances import warn_of_tolerances
 from metalsafe.rewrites.profile import Profile
 from metalsafe.rewrites.registry import Rule
 from metalsafe.rewrites.rewriter import Firing, Rewriter
@@ -33,6 +34,8 @@ def repair(block: Block, profile: Profile) -> Repair:
     firings: list[Firing] = []
     original, carriers = block, []
     dtypes = {value.dtype for value in block.values()}
+    if profile.narrows:
+        warn_of_tolerances(block)
     for rule, carrier in carriers_of(profile):
         if any(map(carrier.parts, dtypes)):
             carry = Carry(carrier)

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,12 @@ class Carrier(abc.ABC):
 
         The function gets a tuple of parts for each carried operand and an array for any other, and gives its
         results in the same way. It may decline by returning NotImplemented. It must depend on nothing but the
-        operation's primitive, parameters and types, by which it is cached.
+        operation's primitive, parameters, types and `variant`, by which it is cached.
         """
+
+    def variant(self, op: Op) -> Hashable:
+        """Whatever else `translate` reads of the operation."""
+        return None
 
     def decompose(self, op: Op) -> Callable[..., Any] | None:
         """For an operation with no translation, an array function of wholes whose operations have one."""
@@ -138,7 +142,7 @@ class Carry(Pass):
         types = tuple(value.type for value in (*op.inputs, *op.outputs))
         expected = [(x.shape, dtype) for x in op.outputs for dtype in self._carrier.parts(x.dtype) or [x.dtype]]
         x64 = any(is_wide(dtype) for _, dtype in [*expected, *(value.type for value in inputs)])
-        key = (type(self._carrier), op.primitive, *op.params.items(), types)
+        key = (type(self._carrier), op.primitive, *op.params.items(), types, self._carrier.variant(op))
         block = template(on_flat, [value.type for value in inputs], key, x64=x64, keep_whole=frozenset({op.name}))
         assert block is None or [value.type for value in block.outputs] == expected, (op, block)
         return block

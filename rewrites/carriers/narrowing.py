@@ -25,8 +25,7 @@ class Float64AsFloat32(Carrier):
         if isinstance(whole, np.ndarray) and whole.shape == () and abs(whole) == np.nextafter(1.0, 0):
             # The samplers keep away from ±1 with this constant, which must not round to it.
             return [np.asarray(np.nextafter(np.float32(1), np.float32(0)) * np.sign(whole), _NARROW[whole.dtype])]
-        with np.errstate(over="ignore"):
-            return [whole.astype(_NARROW[whole.dtype])]
+        return [_saturated(whole) if isinstance(whole, np.ndarray) else whole.astype(_NARROW[whole.dtype])]
 
     def join(self, parts: Parts, dtype: Any) -> Any:
         return parts[0].astype(dtype)
@@ -34,6 +33,17 @@ class Float64AsFloat32(Carrier):
     def translate(self, op: Op) -> Callable[..., Any] | None:
         function = _narrowed(op)
         return function and (lambda *operands: function(*(x[0] if isinstance(x, tuple) else x for x in operands)))
+
+
+def _saturated(whole: Any) -> Any:
+    """A finite number stays finite, and one that is not 0 stays so. Masks and floors such as `finfo.min` rely on it."""
+    parts, limits = whole.ravel().view(np.float64), np.finfo(np.float32)
+    with np.errstate(over="ignore", under="ignore"):
+        narrow = parts.astype(np.float32)
+    sizes = abs(narrow)
+    lost = np.flatnonzero(((sizes > limits.max) | (sizes < limits.tiny)) & (narrow != parts))
+    narrow[lost] = np.copysign(np.clip(sizes[lost], limits.tiny, limits.max), narrow[lost])
+    return narrow.view(_NARROW[whole.dtype]).reshape(whole.shape)
 
 
 def _narrowed(op: Op) -> Callable[..., Any] | None:

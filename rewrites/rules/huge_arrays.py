@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
@@ -32,6 +32,7 @@ from metalsafe.rewrites.samples import floats
 rule = rules_of("Large arrays")
 
 MOST_PIECES = 256  # of a quarter of the limit each, which leaves room for a rule to widen them
+_MOST_NESTED = 8  # operations that are cut while another is
 _WRITTEN = {"dynamic_update_slice": 1, **dict.fromkeys(SCATTERS, 2)}  # the operand that holds the updates
 
 
@@ -78,15 +79,20 @@ def work_in_pieces(build: Rewriter, op: Op) -> Sequence[Value] | None:
     """An array of more than 4 GiB that a program only uses on the way, such as the scores of a long attention, is
     computed and used in pieces of about 1 GiB. So are the indices that the plugin builds for a large gather or scatter.
     """
-    if any(map(is_huge, op.outputs)):
+    nesting = build.recall("nesting") or 0
+    if any(map(is_huge, op.outputs)) or nesting >= _MOST_NESTED:
         return None
-    for cut in _helpful_cuts(op):
-        largest = max(_index_bytes(op), _largest_read(build, op, cut))
-        if largest <= MOST_PIECES * geometry.MOST_BYTES // 4:
-            # Powers of two make the pieces of different operations coincide, or nest.
-            count = min(2 ** max(1, math.ceil(math.log2(4 * largest / geometry.MOST_BYTES))), cut.size)
-            return _in_pieces(build, op, cut, [cut.size * i // count for i in range(count + 1)])
-    return None
+    ways = [(_Reach(False, _index_bytes(op)).union(_reach(build, op, cut)), cut) for cut in _helpful_cuts(op)]
+    ways = [(reach, cut) for reach, cut in ways if reach.largest <= MOST_PIECES * geometry.MOST_BYTES // 4]
+    if not ways:
+        return None
+    reach, cut = min(ways, key=lambda way: way[0].turns)
+    # Powers of two make the pieces of different operations coincide, or nest.
+    count = min(2 ** max(1, math.ceil(math.log2(4 * reach.largest / geometry.MOST_BYTES))), cut.size)
+    build.remember("nesting", nesting + 1)
+    results = _in_pieces(build, op, cut, [cut.size * i // count for i in range(count + 1)])
+    build.remember("nesting", nesting)
+    return results
 
 
 def _helpful_cuts(op: Op) -> list[Cut]:
@@ -98,7 +104,13 @@ def _helpful_cuts(op: Op) -> list[Cut]:
             axis = cut.operands[large[0]]
         else:
             axis = cut.result if op.name == "gather" else cut.operands[_WRITTEN[op.name]]
-        if axis is not None and cut.size > 1:
+        if axis is None:
+            continue
+        if op.name == "slice":  # even one row of it is less than its operand, but it cannot be made from a slice
+            helps = op.inputs[0].shape[axis] > 1 and _cut_along(op.inputs[0], axis) is not None
+        else:
+            helps = cut.size > 1
+        if helps:
             found[cut] = axis
     return sorted(found, key=found.__getitem__)
 
@@ -123,9 +135,17 @@ def _worked_out(
     return build.recall(goal)
 
 
-def _largest_read(build: Rewriter, op: Op, cut: Cut) -> float:
-    """The bytes of the largest array that is cut along with this operation. Infinite if one of them cannot be."""
+class _Reach(NamedTuple):
+    """What cutting an operation means for the huge arrays before it."""
 
+    turns: bool  # whether one must be made in pieces along another axis, and sliced
+    largest: float  # in bytes; infinite if one cannot be made in pieces at all
+
+    def union(self, *others: "_Reach") -> "_Reach":
+        return _Reach(*map(max, zip(self, *others)))
+
+
+def _reach(build: Rewriter, op: Op, cut: Cut) -> _Reach:
     def cut_operands(op: Op, cut: Cut) -> list[tuple[Value, int]]:
         return [(x, axis) for x, axis in zip(op.inputs, cut.operands) if axis is not None]
 
@@ -133,12 +153,13 @@ def _largest_read(build: Rewriter, op: Op, cut: Cut) -> float:
         way = is_huge(goal[0]) and _cut_along(*goal)
         return cut_operands(*way) if way else []
 
-    def largest(goal: tuple[Value, int]) -> float:
-        if is_huge(goal[0]) and not _cut_along(*goal):
-            return math.inf
-        return max([goal[0].nbytes, *map(build.recall, needs(goal))])
+    def reach(goal: tuple[Value, int]) -> _Reach:
+        value = goal[0]
+        if is_huge(value) and not _cut_along(*goal):
+            return _Reach(True, value.nbytes if value.maker and any(cuts(value.maker)) else math.inf)
+        return _Reach(False, value.nbytes).union(*map(build.recall, needs(goal)))
 
-    return max((_worked_out(build, goal, needs, largest) for goal in cut_operands(op, cut)), default=0)
+    return _Reach(False, 0).union(*(_worked_out(build, goal, needs, reach) for goal in cut_operands(op, cut)))
 
 
 def _in_pieces(build: Rewriter, op: Op, cut: Cut, marks: Sequence[int]) -> list[Value]:
@@ -167,7 +188,8 @@ def _part(build: Rewriter, goal: Span) -> Value:
         if span.axis is None or not is_huge(span.value) or span.stop - span.start == span.value.shape[span.axis]:
             return span.value, 0
         made = build.recall((span.value, span.axis, "made")) or ()
-        return next(((x, start) for x, start, stop in made if start <= span.start and span.stop <= stop), None)
+        found = next(((x, start) for x, start, stop in made if start <= span.start and span.stop <= stop), None)
+        return found or (None if _cut_along(span.value, span.axis) else (span.value, 0))  # its slice is cut otherwise
 
     def way(span: Span) -> tuple[Op, Cut, int, int]:
         found = _cut_along(span.value, span.axis or 0)

@@ -48,9 +48,11 @@ def over(a: Any, divisor: Any) -> Any:
     """A complex quotient takes a third of the operations without its limits at zero and infinity."""
     if not jnp.iscomplexobj(divisor):
         return over_real(a, divisor)
-    scale = magnitude(divisor)
+    scale = jnp.maximum(abs(divisor.real), abs(divisor.imag))
     unit = over_real(divisor, scale)
-    return a * over_real(unit.conj(), scale * squared_size(unit))
+    # No division follows another, since a compiler makes `x / s / s` into `x / (s * s)`, which overflows.
+    inverse = 1 / squared_size(unit)
+    return over_real(a * lax.complex(unit.real * inverse, -unit.imag * inverse), scale)
 
 
 def squared_size(a: Any) -> Any:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metalsafe.ir.nodes import Op
+from metalsafe.ir.folding import MOVES
+from metalsafe.ir.nodes import Op, Value
 from metalsafe.rewrites.algorithms import fft
 from metalsafe.rewrites.algorithms.linalg import batched
 from metalsafe.rewrites.carriers.carry import Carrier, Parts
@@ -152,7 +153,10 @@ class ComplexAsPairs(Carrier):
     def translate(self, op: Op) -> Function | None:
         if any(value.dtype == np.complex128 for value in (*op.inputs, *op.outputs)):
             return None
-        if op.name in _ELEMENTWISE:
+        function: Function
+        if self.variant(op):
+            function = arithmetic.divide_by_real
+        elif op.name in _ELEMENTWISE:
             function = _ELEMENTWISE[op.name]
         elif op.name in _ON_PAIRS:
             function = partial(_ON_PAIRS[op.name], bind=op.primitive.bind, **op.params)
@@ -160,8 +164,18 @@ class ComplexAsPairs(Carrier):
             return None
         return function if op.primitive.multiple_results else partial(_in_full, function, op.output.shape)
 
+    def variant(self, op: Op) -> bool:
+        return op.name == "div" and _is_real(op.inputs[1])
+
     def decompose(self, op: Op) -> Function | None:
         return partial(_ON_WHOLES[op.name], **op.params) if op.name in _ON_WHOLES else None
+
+
+def _is_real(value: Value) -> bool:
+    """JAX converts a real divisor to complex before it divides."""
+    while maker := value.made_by(*MOVES, "convert_element_type"):
+        value = maker.inputs[0]
+    return value.dtype.kind != "c" or (value.constant is not None and not np.any(np.imag(value.constant)))
 
 
 def _in_full(function: Function, shape: tuple[int, ...], *operands: Any) -> Any:

@@ -68,6 +68,14 @@ def divide(z: Pair, w: Pair) -> Pair:
     return choose((x != x) & (y != y), _limit_of_quotient(z, w), (x, y))
 
 
+def divide_by_real(z: Pair, w: Pair) -> Pair:
+    """What is left of `divide` when the divisor's imaginary part is 0. The products only spread NaN as the CPU does."""
+    (a, b), (c, d) = z, w
+    x, y = a + b * (d / c), b - a * (d / c)
+    x, y = choose((x != x) & (y != y), z, (x, y))
+    return x / c, y / c
+
+
 def _limit_of_quotient(z: Pair, w: Pair) -> Pair:
     def direction(pair: Pair) -> tuple[Any, Pair]:
         x, y = (abs(part) == INF for part in pair)

@@ -186,7 +186,7 @@ def atanh(z: Pair) -> Pair:
     # Next to the pole the argument of log1p would overflow.
     real = jnp.where(gap < 1e-9, 0.5 * (_LOG_2 - lax.log(gap)), 0.25 * lax.log1p(4 * (x / gap) / gap))
     imag = 0.5 * lax.atan2(2 * y, (1 - x) * (1 + x) - y * y)
-    far = jnp.where(size == INF, ZERO, x / size / size), with_sign(_HALF_PI, y)
+    far = jnp.where(size == INF, ZERO, (x / size) * (1 / size)), with_sign(_HALF_PI, y)
     real, imag = choose(size > _HUGE, far, (real, imag))
     return jnp.where(z[0] < 0, -real, real), imag
 
