@@ -50,7 +50,8 @@ class Rewriter(Pass):
                     return results
                 if op.blocked:
                     break
-            if op.name in self.keep_whole and not op.signature and (function := expansions.on_jax_values(op)):
+            kept = op.name in self.keep_whole and not expansions.is_native(op.primitive, self._profile.plugin.platform)
+            if kept and not op.signature and (function := expansions.on_jax_values(op)):
                 with self.replacing(op):  # the user's rule did not take it, so it is expanded after all
                     return self.call(function, *op.inputs)
         if not self._finishing and not op.blocked:

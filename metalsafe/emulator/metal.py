@@ -1,13 +1,11 @@
 """The two stages that a program passes under jax-metal: the plugin's compiler, and then macOS."""
 
 import concurrent.futures
-import contextlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import config
 
 from metalsafe.system import installation
 
@@ -48,9 +46,7 @@ def _lower(program: str, original: Any) -> Any:
         results = (x for x in evaluate(*arguments) if x.size)
         return [next(results) if spec.size else jnp.zeros(spec.shape, spec.dtype) for spec in outputs]
 
-    # Newer JAX turns constants over 1 KiB into arguments, which would change the signature.
-    limit = getattr(config, "embedded_constants_max_bytes", contextlib.nullcontext)
-    with enable_x64(True), limit(2**62), jax.default_device(jax.devices("cpu")[0]):
+    with enable_x64(True), stablehlo.with_constants_inside(), jax.default_device(jax.devices("cpu")[0]):
         try:
             return jax.jit(with_empty_results, keep_unused=True).lower(*inputs).compiler_ir()
         except mps.InvalidProgram as error:

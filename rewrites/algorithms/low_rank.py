@@ -94,7 +94,7 @@ def along(
 ) -> Any:
     """An operation that works along the active axes, with the others merged. Its results keep that shape."""
     x = operands[0]
-    runs = _runs(x.ndim, lambda axis: axis in active and [axis])
+    runs = _runs(x.ndim, lambda axis: axis if axis in active else None)
     if len(runs) > geometry.MOST_AXES - (name == "dynamic_update_slice") * INDEX_AXES:
         return _in_two_steps(name, operands, active[: _per_step()], params)
     firsts, operands = [run[0] for run in runs], [_merged(y, runs) for y in operands]
@@ -123,14 +123,14 @@ def _in_two_steps(name: str, operands: Sequence[Any], first: Sequence[int], para
             return lax.gather(x, starts, lax.GatherDimensionNumbers(axes, (), axes), params["slice_sizes"], mode="clip")
         starts = clamped(starts, [size - part for size, part in zip(x.shape, rest[0].shape)])
         return lax.scatter(x, starts, rest[0], lax.ScatterDimensionNumbers(axes, (), axes), mode="drop")
-    for axes in (first, other_axes(x.ndim, first)):
+    for step in (first, other_axes(x.ndim, first)):
         if name == "rev":
-            x = lax.rev(x, [axis for axis in params["dimensions"] if axis in axes])
+            x = lax.rev(x, [axis for axis in params["dimensions"] if axis in step])
         elif name == "pad":
-            x = lax.pad(x, rest[0], [c if i in axes else (0, 0, 0) for i, c in enumerate(params["padding_config"])])
+            x = lax.pad(x, rest[0], [c if i in step else (0, 0, 0) for i, c in enumerate(params["padding_config"])])
         else:
             spans = zip(params["start_indices"], params["limit_indices"], params["strides"] or [1] * x.ndim)
-            x = lax.slice(x, *zip(*(span if i in axes else (0, x.shape[i], 1) for i, span in enumerate(spans))))
+            x = lax.slice(x, *zip(*(span if i in step else (0, x.shape[i], 1) for i, span in enumerate(spans))))
     return x
 
 

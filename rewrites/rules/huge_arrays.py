@@ -206,8 +206,8 @@ def _part(build: Rewriter, goal: Span) -> Value:
                 return x
             options = {"start_index": span.start - first, "limit_index": span.stop - first, "axis": span.axis}
             return build.call(lax.slice_in_dim, x, **options)[0]
-        maker, *where = way(span)
-        result = _computed(build, maker, *where, [build.recall(need) for need in needs(span)])
+        maker, cut, start, stop = way(span)
+        result = _computed(build, maker, cut, start, stop, [build.recall(need) for need in needs(span)])
         x, key = result[maker.outputs.index(span.value)], (span.value, span.axis, "made")
         if not is_huge(x):
             build.remember(key, (*(build.recall(key) or ()), (x, span.start, span.stop)))

@@ -23,6 +23,7 @@ _FROM_27 = Macs(since_macos=(27,))
 _TOO_MANY_PADS = 12
 _SHORT_CHAIN = 8
 _STEPS_FOLLOWED = 256
+_SOFTMAX = ("div", "exp")  # from its last step backwards
 
 
 def _has_two_unit_axes(x: Value) -> bool:
@@ -66,16 +67,17 @@ def product_with_batch_axes(x: Any, y: Any, *, summed: Any, dimension_numbers: A
 
 def _key_width(weights: Value) -> int:
     """If these are the softmax of a product, the number of terms that it sums. Otherwise 0."""
-    pending, seen = [(weights, "")], set()
+    pending = [(weights, 0)]  # each with how many steps of the softmax lie after it
+    seen: set[tuple[Value, int]] = set()
     while pending and len(seen) < _STEPS_FOLLOWED:
         value, passed = pending.pop()
         if (op := value.maker) is None or (value, passed) in seen:
             continue
         seen.add((value, passed))
-        if op.name == "dot_general" and passed == "div exp ":
+        if op.name == "dot_general" and passed == len(_SOFTMAX):
             return math.prod(op.inputs[0].shape[axis] for axis in op.params["dimension_numbers"][0][0])
         if is_elementwise(op) or op.name in ("transpose", "reshape"):
-            passed += f"{op.name} " if (passed, op.name) in (("", "div"), ("div ", "exp")) else ""
+            passed += op.name in _SOFTMAX[passed : passed + 1]
             pending += [(x, passed) for x in op.inputs if x.size == weights.size]
     return 0
 
@@ -118,7 +120,8 @@ def widen_values(*operands: Any, side: int, axis: int, width: int, original: Any
     macs=_FROM_27,
 )
 def sum_of_many_pads(op: Op) -> Match | None:
-    terms, pending = [], list(op.inputs)
+    terms: list[Value] = []
+    pending = list(op.inputs)
     while pending:
         value = pending.pop()
         if (inner := value.made_by("add")) and len(terms) + len(pending) < _STEPS_FOLLOWED:

@@ -46,7 +46,7 @@ def many_axes(op: Op) -> Match | None:
     if not found or not (op.name in _MERGED or is_elementwise(op)) or not all(x.size for x in op.inputs):
         return None
     if op.name == "squeeze" or (op.name == "reshape" and op.params["dimensions"] is None):
-        return Match(_before_reshapes(op.inputs[0]), form="reshape", detail=_has_many(op.inputs))
+        return Match(_before_reshapes(op.inputs[0]), form="in order", detail=_has_many(op.inputs))
     if op.name in _INDEXING:
         return Match(form="indexed", detail=Indexing.of(op))
     if op.name in _ALONG:
@@ -78,7 +78,7 @@ def merge_axes(*operands: Any, form: str, detail: Any, operation: str, original:
     """
     x = operands[0] if operands else None
     match form:
-        case "reshape":
+        case "in order":
             return (
                 operands[0].reshape(out.shape) if detail and operands[0].ndim <= geometry.MOST_AXES else NotImplemented
             )
@@ -101,8 +101,8 @@ def merge_axes(*operands: Any, form: str, detail: Any, operation: str, original:
         case "bitcast_convert_type":  # between types of different sizes, so the last axis of one side is special
             (x,) = operands
             return original(x.reshape(-1, x.shape[-1]) if x.ndim > out.ndim else x.ravel()).reshape(out.shape)
-    if operation == "reshape":
-        return lax.transpose(x, params["dimensions"]).reshape(out.shape)
+        case "reshape":
+            return lax.transpose(x, params["dimensions"]).reshape(out.shape)
     return low_rank.reduction(original, x, params["axes"]).reshape(out.shape)
 
 

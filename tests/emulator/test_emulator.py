@@ -1,6 +1,5 @@
 """The emulated jax-metal: the real compiler's verdicts, the model of macOS, and the build."""
 
-import dataclasses
 import os
 import signal
 import subprocess
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.forms import shaped
 
 from metalsafe.emulator import EmulatorError, build, check, compiler, device, hazards, mps, settings
 
@@ -56,6 +56,32 @@ def test_a_scan_over_xs_crashes_only_before_macos_15():
     assert hazards.find(module, 15) == []
 
 
+@pytest.mark.parametrize(
+    ("x", "y", "chips"),
+    [
+        (shaped(16, 32_767), shaped(32_767, 16), [None, 1, 2]),
+        (shaped(16, 32_766), shaped(32_766, 16), []),
+        (shaped(15, 32_767), shaped(32_767, 16), []),
+        (shaped(2, 3, 4, dtype=np.float16), shaped(2, 4, 3, dtype=np.float16), [None, 5]),
+    ],
+)
+def test_a_products_defects_depend_on_the_chip(x, y, chips):
+    module = check(jnp.matmul, x, y).module
+    assert [chip for chip in (None, 1, 2, 3, 4, 5) if hazards.find(module, 15, chip)] == chips
+
+
+def test_set_integers_are_rounded_and_added_ones_are_not():
+    x, large = np.zeros(2, np.int32), np.int32(2**24 + 1)
+    module = check(lambda x, u: (x.at[1].set(u), x.at[1].add(u)), x, large).module
+    assert [result[1] for result in mps.run(module, x, large)] == [2**24, 2**24 + 1]
+
+
+def test_argmax_skips_nan_and_a_cast_saturates():
+    x = np.array([128, np.nan, 300, -1e9], np.float32)
+    position, cast = mps.run(check(lambda x: (x.argmax(), x.astype(np.int8)), x).module, x)
+    assert (position, cast.tolist()) == (2, [127, 0x5A, 127, -128])
+
+
 def test_the_stand_in_is_the_default_and_records_its_programs():
     def doubled_product(x):
         return 2 * x @ x.T
@@ -97,7 +123,7 @@ def test_analyses_are_withheld_from_the_stand_in_alone():
 
 
 def test_installing_again_changes_nothing_or_is_an_error():
-    device.install(**dataclasses.asdict(device.installed))
+    device.install(**device.installed.options)
     with pytest.raises(RuntimeError, match="already has a GPU"):
         device.install(macos=14)
 

@@ -1,11 +1,14 @@
 """complex64 as pairs of float32 gives the CPU's results."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 from support.compare import assert_same, assert_same_on_gpu, on_plain_cpu
+from support.forms import repaired
 
 import metalsafe
 
@@ -176,3 +179,30 @@ def test_eager_operations(everywhere):
     z = jnp.exp(1j * jnp.arange(4.0))
     np.testing.assert_allclose(np.asarray(z), on_plain_cpu(lambda: jnp.exp(1j * jnp.arange(4.0))), rtol=1e-6)
     np.testing.assert_allclose(np.asarray(abs(z * z)), 1, rtol=1e-6)
+
+
+def test_division_by_a_real_number_is_short_and_keeps_the_special_values():
+    values = [0.0, -0.0, 1, -2, INF, -INF, NAN]
+    z, x = np.meshgrid(grid(values, values), np.float32(values))
+    assert_same_on_gpu(parts(lambda z, x: z / x), z, x)
+    by_real, by_complex = (len(repaired(jnp.divide, z, y).block.ops) for y in (x, z))
+    assert len(repaired(lambda z: z / 3, z).block.ops) <= by_real + 2 < by_complex / 3
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-22, 1e20, 1e30])
+def test_no_function_squares_a_size(scale):
+    z, names = (
+        np.float32(scale) * normal(8),
+        ["sqrt", "log", "log1p", "arcsin", "arccos", "arcsinh", "arccosh", "arctanh"],
+    )
+    results = _at_any_scale(z, tuple(names))
+    exact = z.astype(complex)
+    expected = [*(getattr(np, name)(exact) for name in names), exact**-0.5, 1 / exact, abs(exact), exact / abs(exact)]
+    for name, got, want in zip([*names, "rsqrt", "reciprocal", "abs", "sign"], results, expected, strict=True):
+        want = exact if name == "log1p" and scale < 1 else want  # NumPy's own loses the real part
+        np.testing.assert_allclose(np.asarray(got), want, rtol=1e-5, err_msg=name)
+
+
+@functools.partial(metalsafe.jit, static_argnums=1)
+def _at_any_scale(z, names):
+    return [*(getattr(jnp, name)(z) for name in names), lax.rsqrt(z), 1 / z, abs(z), lax.sign(z)]

@@ -10,6 +10,7 @@ from jax import lax
 from support.compare import assert_equal, assert_same, assert_same_on_gpu, on_plain_cpu
 from test_complex_numbers import normal
 
+import metalsafe
 from metalsafe.rewrites.rules.linalg import ALGORITHMS
 
 
@@ -135,3 +136,16 @@ def test_residuals_of_ill_conditioned_matrices_in_nested_loops():
         return np.linalg.norm(errors, axis=(2, 3))
 
     assert (residuals(ALGORITHMS["lu"], ALGORITHMS["cholesky"]) < 10 * residuals(lax.linalg.lu, cholesky)).all()
+
+
+@pytest.mark.parametrize("kind", [np.real, np.asarray], ids=["real", "complex"])
+def test_the_whole_range_of_float32(kind):
+    def function(a, b):
+        solved = jnp.linalg.solve(a, b), jax.scipy.linalg.solve_triangular(a, b)
+        return *solved, *jnp.linalg.qr(a), lax.linalg.lu(a)[0], cholesky(a)
+
+    scales = np.float32([1e-30, 1e-22, 1e20, 1e30]).reshape(4, 1, 1)
+    a, b = definite(kind(normal(3, 3))), kind(normal(3, 2, seed=1))
+    actual = metalsafe.jit(function)(a * scales, b * scales)
+    for got, want in zip(actual, on_plain_cpu(function, a * scales, b * scales)):
+        np.testing.assert_allclose(np.asarray(got), want, rtol=2e-4)

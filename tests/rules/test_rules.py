@@ -59,9 +59,11 @@ def test_rule_cures_its_example_and_spares_a_near_miss(rule):
 
 
 @pytest.mark.skipif(ON_A_MAC, reason="a Mac has one macOS")
-def test_the_defects_of_macos_14_show_there(tmp_path):
-    names = [name for name in BUILT_IN if RULES[name].defect.macs.until_macos]
-    run = metalsafe_command("selftest", "--macos=14", "-k", f"^({'|'.join(names)})$", cwd=tmp_path)
+@pytest.mark.parametrize("macos", [14, 27])
+def test_the_defects_of_another_macos_show_there(tmp_path, macos):
+    others = [name for name in BUILT_IN if not RULES[name].defect.macs.include(EMULATED, None)]
+    names = [name for name in others if RULES[name].defect.macs.include((macos, 5), None)]
+    run = metalsafe_command("selftest", f"--macos={macos}", "-k", f"^({'|'.join(names)})$", cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     rows = json.loads((tmp_path / "metalsafe-selftest.json").read_text())["rules"]
     assert {row["rule"]: (row["bare"], row["cured"]) for row in rows} == dict.fromkeys(names, ("crash", "right"))

@@ -8,9 +8,19 @@ import numpy as np
 import pytest
 
 import metalsafe
-from metalsafe.emulator import check
+from metalsafe.compat.jaxprs import opened
+from metalsafe.compat.names import eval_jaxpr
+from metalsafe.emulator import check, hazards
+from metalsafe.ir.passes import Pass
+from metalsafe.ir.reader import Reader
+from metalsafe.ir.writer import write
+from metalsafe.rewrites.profile import Profile
+from metalsafe.rewrites.repair import repair
+from metalsafe.rewrites.rules import library  # noqa: F401 (it registers the rules)
+from metalsafe.rewrites.support import support_for
 from support.children import ON_A_MAC
-from support.compare import assert_same_on_gpu
+from support.closeness import assert_close
+from support.compare import CPU, arrays, assert_same_on_gpu, on_plain_cpu
 
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 2]
 
@@ -45,3 +55,41 @@ def plugin_operations(function, *arguments):
     verdict = check(metalsafe.jit(function), *arguments)
     assert verdict.accepted, verdict.message
     return [name for name in re.findall(r'"mps\.(\w+)"', verdict.module) if name != "constant"]
+
+
+def repaired(function, *arguments, macos=15, chip=None, **options):
+    """What the rules make of the function for jax-metal on that Mac."""
+    profile = Profile(support_for("METAL"), macos, chip=chip, **options)
+    return repair(Pass().run(Reader().read(jax.make_jaxpr(function)(*arguments))), profile)
+
+
+def fired(repair):
+    return {firing.rule.name for firing in repair.firings}
+
+
+def assert_repair_is_equal(function, *arguments, rule, macos=15):
+    """Runs the repaired program on the CPU, which is far quicker than the emulator for a long one."""
+    with jax.default_device(CPU):
+        result = repaired(function, *arguments, macos=macos)
+        assert not result.blocked and rule in fired(result)
+        jaxpr, constants = opened(write(result.block))
+        actual = jax.jit(lambda *x: eval_jaxpr(jaxpr, constants, *x))(*jax.tree.leaves(arguments))
+    for got, want in zip(arrays(actual), arrays(on_plain_cpu(function, *arguments)), strict=True):
+        assert_close(got, want)
+
+
+def hazards_of(function, *arguments, macos=15, chip=None):
+    """What the emulator finds in the repaired program, which must be all for the GPU. Nothing is run."""
+    if ON_A_MAC:
+        pytest.skip("the emulator needs Linux")
+    result = repaired(function, *arguments, macos=(macos, 5), chip=chip)
+    assert not result.blocked
+    jaxpr, constants = opened(write(result.block))
+    shapes = [jax.ShapeDtypeStruct(*value.type) for value in result.block.inputs]
+    verdict = check(lambda *x: eval_jaxpr(jaxpr, constants, *x), *shapes)
+    assert verdict.accepted, verdict.message
+    return hazards.find(verdict.module, macos, chip)
+
+
+def shaped(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)

@@ -71,8 +71,9 @@ def divide(z: Pair, w: Pair) -> Pair:
 def divide_by_real(z: Pair, w: Pair) -> Pair:
     """What is left of `divide` when the divisor's imaginary part is 0. The products only spread NaN as the CPU does."""
     (a, b), (c, d) = z, w
-    x, y = a + b * (d / c), b - a * (d / c)
-    x, y = choose((x != x) & (y != y), z, (x, y))
+    ratio, ordinary = d / c, c != 0
+    x = jnp.where(lax.is_finite(a) & ordinary, a + b * ratio, a)
+    y = jnp.where(lax.is_finite(b) & ordinary, b - a * ratio, b)
     return x / c, y / c
 
 
