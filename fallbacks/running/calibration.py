@@ -221,4 +221,4 @@ class Calibration:
 
         self.figures["lapack_flops"] = _LAPACK_BATCH * SMALL_LAPACK_SIDE**3 / 3 / work(SMALL_LAPACK_SIDE, _LAPACK_BATCH)
         side_length, seconds = self._grown("cpu", work, 768, 1536, 3)
-        self.figures |= {"large_lapack_side": side_length, "large_lapack_flops": side_length**3 / 3 / seconds}
+        self.figures |= {"large_lapack_side": float(side_length), "large_lapack_flops": side_length**3 / 3 / seconds}

@@ -1,0 +1,107 @@
+"""What JAX offers beside calling a function: export, cost analysis, transfer guards and its own checks."""
+
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.compare import CPU, GPU, assert_equal, assert_same, on_plain_cpu
+from support.primitives import only_on_cpu
+
+import metalsafe
+from metalsafe.compat.names import enable_x64
+from metalsafe.rewrites.samples import floats
+
+pytestmark = [pytest.mark.engine, pytest.mark.on_gpu, pytest.mark.filterwarnings("ignore::metalsafe.FallbackWarning")]
+X = floats(8, 8)
+
+
+def repaired(x):
+    return jnp.log(x > 0) + x @ x
+
+
+def split(x):
+    return only_on_cpu(x @ x) @ x
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("placement", ["auto", "fastest", "cpu"])
+def test_an_exported_function_is_repaired(everywhere, placement):
+    with metalsafe.configure(placement=placement):
+        exported = jax.export.export(jax.jit(repaired))(X)
+        assert_equal(jax.jit(lambda x: exported.call(x) + 1)(X), on_plain_cpu(repaired, X) + 1)
+
+
+def test_the_derivative_of_an_exported_function(everywhere):
+    def function(x, n):
+        return (jnp.sin(x) * n).sum()
+
+    exported = jax.export.export(jax.jit(function))(X, np.int32(3))
+    assert_equal(jax.grad(exported.call)(X, np.int32(3)), on_plain_cpu(jax.grad(function), X, np.int32(3)))
+
+
+def test_a_plan_says_why_it_cannot_be_exported_and_can_be_for_the_cpu(everywhere):
+    with pytest.raises(NotImplementedError, match=r"only_on_cpu at .*test_stages.py.*platforms=\['cpu'\]"):
+        jax.export.export(jax.jit(split))(X)
+    assert_equal(jax.export.export(jax.jit(split), platforms=["cpu"])(X).call(X), on_plain_cpu(split, X))
+
+
+def test_a_function_that_was_exported_unrepaired_gets_a_warning():
+    exported = jax.export.export(jax.jit(lambda x: x + 2))(X)
+    with pytest.warns(RuntimeWarning, match="unrepaired"):
+        assert_equal(metalsafe.jit(exported.call)(X), on_plain_cpu(lambda x: x + 2, X))
+
+
+@pytest.mark.parametrize("function", [repaired, split])
+def test_cost_analysis_is_near_the_cpus_and_has_its_form(function):
+    with jax.default_device(CPU):
+        theirs = jax.jit(function).lower(X)
+    ours = metalsafe.jit(function).lower(X)
+    assert ours.cost_analysis()["flops"] == pytest.approx(theirs.cost_analysis()["flops"], rel=0.3)
+    got, want = ours.compile().cost_analysis(), theirs.compile().cost_analysis()
+    assert type(got) is type(want) and jax.tree.leaves(got)
+
+
+def test_a_transfer_guard_stops_the_users_transfers_and_not_a_plans():
+    function, x = metalsafe.jit(split), jax.device_put(X)
+    with jax.transfer_guard("disallow"):
+        result = function(x)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed host-to-device"):
+            function(X)
+    assert_equal(result, on_plain_cpu(split, X))
+
+
+def test_float0_passes_jaxs_own_checks():
+    with jax.enable_checks(True):
+        gradient = jax.grad(lambda n, x: (x * n).sum(), argnums=(0, 1), allow_int=True)
+        assert_same(gradient, np.int32([1, 2]), floats(2))
+        assert metalsafe.jit(lambda zero: zero)(np.zeros(2, jax.dtypes.float0)).dtype == jax.dtypes.float0
+
+
+def test_donating_a_result_spares_the_array_that_a_callback_kept():
+    kept = []
+
+    def step(z):
+        jax.debug.callback(kept.append, z := z * 2)
+        return z
+
+    function, z = metalsafe.jit(step, donate_argnums=0), np.ones(3, np.complex64)
+    for _ in range(3):
+        z = function(z)
+    assert [complex(np.asarray(array)[0]) for array in kept] == [2, 4, 8]
+
+
+def test_a_function_compiled_under_x64_is_called_without_it():
+    def function(x):
+        x = jax.lax.cond(x[0] > 0, lambda v: jax.pure_callback(np.negative, v, v), lambda v: v, x)
+        return (x * jnp.arange(3)).astype(np.float32)
+
+    with enable_x64(True):
+        compiled = metalsafe.jit(function).lower(floats(3)).compile()
+    assert compiled(np.float32([1, 2, 3])).tolist() == [0, -2, -6]
+
+
+def test_where_uncommitted_arguments_are_does_not_compile_a_program_again():
+    function, before = metalsafe.jit(lambda x: x + 3), metalsafe.stats()["programs"]
+    assert function(function(X)).devices() == {GPU}
+    assert metalsafe.stats()["programs"] == before + 1

@@ -1,0 +1,211 @@
+"""placement=fastest as a user meets it, on invented machines whose time is virtual, so that nothing here is timed."""
+
+import json
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support.children import metalsafe_command, needs_emulator, python, write_script
+from support.compare import CPU, GPU, assert_same, plan_of
+
+import metalsafe
+from metalsafe.backend import hardware
+from metalsafe.backend.rates import default_machine
+from metalsafe.backend.target import target_for
+from metalsafe.fallbacks.running import measured_rates
+from metalsafe.rewrites.samples import floats
+
+pytestmark = pytest.mark.engine
+LARGE = jax.ShapeDtypeStruct((2048, 2048), np.float32)
+SCRIPT = """
+    import hashlib, itertools, json, sys, time
+    from metalsafe.emulator import clock, device
+
+    device.install(depth="nothing")
+    clock.install(clock.MACHINES[sys.argv[1]])
+    ticks = itertools.count()
+    time.sleep, time.perf_counter = lambda _: None, lambda: sum(clock.charged.values()) + 1e-6 * next(ticks)
+    import jax, jax.numpy as jnp, numpy as np, metalsafe
+
+    metalsafe.enable()
+
+    def steps(side, count):
+        step, x = jax.jit(lambda x, m: jnp.sin(x @ m)), np.full((side, side), 0.01, np.float32)
+        state = x
+        for _ in range(count):
+            state = step(state, x)
+        return state
+
+    def loop(side, trips):
+        x = np.full((side, side), 0.01, np.float32)
+        return jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, y: jnp.cos(y @ x), x))(x, trips)
+
+    found = {}
+    for name, program in dict(
+        small_steps=lambda: steps(4, 20), close_steps=lambda: steps(128, 400), large_steps=lambda: steps(400, 5),
+        small_loop=lambda: loop(4, 300), close_loop=lambda: loop(96, 1500), large_loop=lambda: loop(400, 10),
+    ).items():
+        result = program()
+        found[name] = [result.device.platform == "cpu", result.committed, hashlib.md5(np.asarray(result)).hexdigest()]
+    print(json.dumps({"results": found, "compiled": len(device.compilations), **metalsafe.stats()}))
+"""
+
+
+def run(folder, machine):
+    done = python("-W", "error", write_script(folder, SCRIPT), machine, cwd=folder, METALSAFE_PLACEMENT="fastest")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def stored(folder):
+    return {path: path.read_text() for kind in ("choices", "machine") for path in folder.glob(f"store/**/{kind}/*")}
+
+
+@needs_emulator
+@pytest.mark.slow
+def test_a_first_run_chooses_and_later_ones_repeat_it(tmp_path):
+    first, after_first = run(tmp_path, "slow_to_start"), stored(tmp_path)
+    on_cpu = {name for name, (is_on_cpu, _, _) in first["results"].items() if is_on_cpu}
+    assert on_cpu >= {"small_steps", "small_loop", "close_steps"} and not on_cpu & {"large_steps", "large_loop"}
+    assert not any(committed for _, committed, _ in first["results"].values())
+    assert first["fallbacks"] == [] and [choice["basis"] for choice in first["choices"]].count("measured") == 2
+    second, third = run(tmp_path, "slow_to_start"), run(tmp_path, "slow_to_start")
+    assert stored(tmp_path) == after_first and second["results"] == third["results"]
+    assert second["compiled"] == second["programs"] == 6
+    assert metalsafe_command("forget", cwd=tmp_path).returncode == 0 and not stored(tmp_path)
+
+
+@needs_emulator
+def test_the_measured_rates_are_the_machines(tmp_path):
+    assert all(is_on_cpu for is_on_cpu, _, _ in run(tmp_path, "strong_cpu")["results"].values())
+    (record,) = [json.loads(text) for path, text in stored(tmp_path).items() if path.name == "rates.json"]
+    truth = {"gpu_call": 3e-3, "gpu_trip": 2e-3, "gpu_operation": 4e-5, "gpu_flops": 2e9, "gpu_bandwidth": 8 * 4e8}
+    truth |= {"cpu_call": 4e-4, "cpu_trip": 2e-4, "cpu_operation": 1e-5, "cpu_flops": 8e9, "cpu_bandwidth": 8 * 5e7}
+    assert {name: record["figures"][name] for name in truth} == pytest.approx(truth, rel=0.1)
+
+
+class Invented:
+    """Stands in for the measuring, and counts how often that is done."""
+
+    count, slowdown = 0, 1
+
+    def __init__(self, target):
+        Invented.count += 1
+        gpu, cpu = target.machine.gpu, target.machine.cpu
+        self.figures = {f"gpu_{name}": figure for name, figure in vars(gpu).items()}
+        self.figures |= {f"cpu_{name}": figure for name, figure in vars(cpu).items()}
+        self.figures["gpu_flops"] /= self.slowdown
+
+    def was_busy(self):
+        return False
+
+
+@pytest.fixture
+def fastest(tmp_path, monkeypatch):
+    """On a machine that has exactly the default rates."""
+    monkeypatch.setattr(measured_rates, "Calibration", Invented)
+    monkeypatch.setattr(Invented, "count", 0)
+    with metalsafe.configure(placement="fastest", cache_dir=tmp_path):
+        yield
+
+
+def long_and_small(x):
+    return lax.scan(lambda c, _: (jnp.sin(c), None), x, length=1_000_000)[0]
+
+
+def test_explain_gives_the_choice_with_the_times_of_the_whole_program(fastest):
+    report = metalsafe.explain(long_and_small)(floats(3))
+    (choice,) = report.to_dict()["choices"]
+    assert (choice["device"], choice["basis"], report.to_dict()["fallbacks"]) == ("CPU", "estimated", [])
+    assert choice["seconds"]["GPU"] > 100 * choice["seconds"]["CPU"] > 1
+    assert "estimated" in str(report) and "faster on the CPU" in str(report)
+    assert plan_of(lambda x: x @ x, LARGE) == ["GPU"]
+
+
+def test_a_small_loop_leaves_a_heavy_program(fastest):
+    assert plan_of(lambda x: long_and_small((x @ x @ x @ x)[0, :3]), LARGE) == ["GPU", "CPU"]
+
+
+def test_what_the_gpu_cannot_do_is_still_a_fallback(fastest):
+    assert [warning.operation for warning in assert_same(jnp.linalg.eigvals, np.diag(floats(3)))] == ["eig"]
+
+
+@pytest.mark.parametrize("settings", [{"fallback": "error"}, {"placement": "gpu"}])
+def test_nothing_moves_for_speed_where_the_user_forbids_it(fastest, settings):
+    with metalsafe.configure(**settings):
+        assert plan_of(long_and_small, floats(3)) == ["GPU"]
+    assert Invented.count == 0
+
+
+@needs_emulator
+def test_auto_means_fastest_on_a_real_gpu_only(fastest, monkeypatch):
+    with metalsafe.configure(placement="auto"):
+        assert plan_of(long_and_small, floats(3)) == ["GPU"]
+    monkeypatch.setattr(hardware, "is_stand_in", lambda _: False)
+    with metalsafe.configure(placement="auto"):
+        assert plan_of(long_and_small, floats(3)) == ["CPU"]
+
+
+def test_a_chain_of_small_calls_leaves_the_gpu_and_python(fastest, monkeypatch):
+    function = metalsafe.jit(lambda x: x * 0.5 + 1)
+    with jax.default_device(GPU):
+        x = function(function(jax.device_put(floats(8))))
+    assert x.devices() == {CPU} and not x.committed
+    monkeypatch.setattr("metalsafe.dispatch.devices.wish", None)  # any call that reaches Python fails
+    assert function(function(x)).devices() == {CPU}
+
+
+def test_a_settled_gpu_program_leaves_python(fastest, monkeypatch):
+    monkeypatch.setattr(Invented, "slowdown", 1e-3)
+    monkeypatch.setattr(time, "perf_counter", iter(np.arange(1e4) * 1e-5).__next__)
+    function, x = metalsafe.jit(lambda x: x @ x), jax.device_put(np.eye(1200, dtype=np.float32))
+    for _ in range(3):
+        x = function(x)
+    monkeypatch.setattr("metalsafe.dispatch.devices.wish", None)
+    assert function(x).devices() == {GPU}
+
+
+def test_light_work_on_a_large_array_stays_where_the_array_is(fastest):
+    function, host = metalsafe.jit(lambda x: x[0] + 1), np.zeros((4096, 4096), np.float32)
+    assert function(jax.device_put(host)).devices() == {GPU}
+    assert function(host).devices() == {CPU}
+
+
+def test_rates_change_only_when_a_device_proves_much_faster(fastest, monkeypatch):
+    def flops_after(days, slowdown):
+        monkeypatch.setattr(Invented, "slowdown", slowdown)
+        monkeypatch.setattr(time, "time", lambda: now + days * 86400)
+        measured_rates._measured.cache_clear()
+        return measured_rates.measured(target_for(GPU.platform, GPU)).machine.gpu.flops
+
+    now, usual = time.time(), target_for(GPU.platform, GPU).machine.gpu.flops
+    assert flops_after(0, slowdown=10) == flops_after(0.5, slowdown=1) == usual / 10 and Invented.count == 1
+    assert flops_after(2, slowdown=1.5) == flops_after(40, slowdown=1) == flops_after(80, slowdown=9) == usual / 1.5
+
+
+def test_a_gpu_that_cannot_be_measured_gets_a_warning_and_the_defaults(fastest, monkeypatch):
+    monkeypatch.setattr(measured_rates, "Calibration", lambda _: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="cannot measure the GPU"):
+        assert plan_of(long_and_small, floats(3)) == ["CPU"]
+
+
+def test_the_defaults_follow_the_published_timings():
+    assert default_machine("jax-graft").gpu.trip == 4e-6
+    assert plan_of(jnp.linalg.cholesky, jax.ShapeDtypeStruct((4096, 4096), np.float32)) == ["CPU"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_move_for_speed_is_no_fallback():
+    def function(x):
+        return abs(jnp.fft.fft(x))
+
+    assert assert_same(function, floats(8)) == []
+    (choice,) = metalsafe.explain(function)(floats(8)).to_dict()["choices"]
+    assert choice["device"] == "CPU" and choice["seconds"]["CPU"] < choice["seconds"]["GPU"]
+
+
+def test_no_work_is_no_share_on_the_gpu(tmp_path):
+    assert python("-c", "import metalsafe; print(metalsafe.stats()['gpu_share'])", cwd=tmp_path).stdout == "0.0\n"
