@@ -19,7 +19,6 @@ from metalsafe.compat.names import UNSPECIFIED, ArrayImpl, check_special, enable
 from metalsafe.fallbacks.running.steps import Step
 from metalsafe.ir.expansions import stored_type
 from metalsafe.reports.counters import COUNTERS
-from metalsafe.reports.report import walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,12 +154,7 @@ class PlanLowering:
         return self._only_lowering().compiler_ir(dialect)
 
     def stablehlo(self) -> Any:
-        notes = [note for stage, _ in walk(self._plan.stages()) if stage.device != "GPU" for note in stage.notes]
-        why = f"{notes[0].operation} at {notes[0].place} ({notes[0].text})" if notes else "its arguments or results"
-        raise NotImplementedError(
-            f"{self._signature.name} is no single GPU program, so it cannot be exported: metalsafe needs the CPU for "
-            f"{why}. Export it for the CPU, with platforms=['cpu']"
-        )
+        return self._only_lowering().stablehlo()
 
     def cost_analysis(self) -> Any:
         return plan_cost(self._plan)

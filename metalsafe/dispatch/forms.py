@@ -19,6 +19,7 @@ from metalsafe.ir.nodes import Block, Op
 from metalsafe.ir.scans import ScansAsLoops
 from metalsafe.ir.writer import write
 from metalsafe.reasons import Reason
+from metalsafe.reports.report import walk
 
 
 def lowering_of(program: Program, bound: Sequence[Any], call: Call, signature: Signature) -> Any:
@@ -36,10 +37,21 @@ def lowering_of(program: Program, bound: Sequence[Any], call: Call, signature: S
             GuardedLowering(lowering, code, reroute, call.options["donated_invars"]) if code.target.store else lowering
         )
     assert program.plan is not None
+    if call.is_export:
+        raise _not_exportable(program, call.name)
     if not bound and _is_one_cpu_program(program, call, signature):
         jaxpr = write(ScansAsLoops().run(program.block), call.jaxpr)
         return as_one_cpu_program(call, jaxpr, planner.target.cpu, commits=any(x.committed for x in signature.results))
     return PlanLowering(program.plan, signature, bound, planner.mover)
+
+
+def _not_exportable(program: Program, name: str) -> NotImplementedError:
+    notes = [note for stage, _ in walk(program.stages) if stage.device != "GPU" for note in stage.notes]
+    why = f"{notes[0].operation} at {notes[0].place} ({notes[0].text})" if notes else "its arguments or results"
+    return NotImplementedError(
+        f"{name} is no single GPU program, so it cannot be exported for the GPU: metalsafe needs the CPU for {why}. "
+        "Export it for the CPU, with platforms=['cpu']"
+    )
 
 
 def _is_one_cpu_program(program: Program, call: Call, signature: Signature) -> bool:
@@ -52,7 +64,7 @@ def _is_one_cpu_program(program: Program, call: Call, signature: Signature) -> b
     ):
         return False
     stays = all(result.device is cpu or result.anywhere for result in results)
-    return stays and len({x.committed for x in results}) < 2 and not (call.committed or call.is_export)
+    return stays and len({x.committed for x in results}) < 2 and not call.committed
 
 
 def _as_one_gpu_program(call: Call, block: Block) -> Any:

@@ -15,6 +15,7 @@ import metalsafe
 from metalsafe.backend import hardware
 from metalsafe.backend.rates import default_machine
 from metalsafe.backend.target import target_for
+from metalsafe.compat.arrays import placement_of
 from metalsafe.fallbacks.running import measured_rates
 from metalsafe.rewrites.samples import floats
 
@@ -29,6 +30,8 @@ SCRIPT = """
     ticks = itertools.count()
     time.sleep, time.perf_counter = lambda _: None, lambda: sum(clock.charged.values()) + 1e-6 * next(ticks)
     import jax, jax.numpy as jnp, numpy as np, metalsafe
+
+    from metalsafe.compat.arrays import placement_of
 
     metalsafe.enable()
 
@@ -49,7 +52,7 @@ SCRIPT = """
         small_loop=lambda: loop(4, 300), close_loop=lambda: loop(96, 1500), large_loop=lambda: loop(400, 10),
     ).items():
         result = program()
-        found[name] = [result.device.platform == "cpu", result.committed, hashlib.md5(np.asarray(result)).hexdigest()]
+        found[name] = [result.device.platform == "cpu", placement_of(result)[1], hashlib.md5(np.asarray(result)).hexdigest()]
     print(json.dumps({"results": found, "compiled": len(device.compilations), **metalsafe.stats()}))
 """
 
@@ -153,7 +156,7 @@ def test_a_chain_of_small_calls_leaves_the_gpu_and_python(fastest, monkeypatch):
     function = metalsafe.jit(lambda x: x * 0.5 + 1)
     with jax.default_device(GPU):
         x = function(function(jax.device_put(floats(8))))
-    assert x.devices() == {CPU} and not x.committed
+    assert x.devices() == {CPU} and not placement_of(x)[1]
     monkeypatch.setattr("metalsafe.dispatch.devices.wish", None)  # any call that reaches Python fails
     assert function(function(x)).devices() == {CPU}
 
@@ -194,7 +197,7 @@ def test_a_gpu_that_cannot_be_measured_gets_a_warning_and_the_defaults(fastest, 
 
 def test_the_defaults_follow_the_published_timings():
     assert default_machine("jax-graft").gpu.trip == 4e-6
-    assert plan_of(jnp.linalg.cholesky, jax.ShapeDtypeStruct((4096, 4096), np.float32)) == ["CPU"]
+    assert metalsafe.explain(jnp.linalg.cholesky)(jax.ShapeDtypeStruct((4096, 4096), np.float32)).gpu_share < 0.01
 
 
 @pytest.mark.filterwarnings("error")

@@ -13,6 +13,7 @@ from support.compare import CPU, GPU, assert_equal, on_plain_cpu
 from support.flipping import flipping
 
 import metalsafe
+from metalsafe.compat.arrays import placement_of
 from metalsafe.compat.names import enable_x64
 from metalsafe.rewrites.samples import floats
 
@@ -94,7 +95,7 @@ def test_committed_arguments_give_committed_results():
     function, x = metalsafe.jit(lambda x: step(x)), jax.device_put(X, GPU)
     for _ in range(10):
         x = function(x)
-        assert x.committed and x.devices() == {GPU}
+        assert placement_of(x)[1] and x.devices() == {GPU}
     assert_equal(x, chain(functools.partial(on_plain_cpu, step), X), slack=30)
     assert function(jax.device_put(X, CPU)).devices() == {CPU}
 
