@@ -22,6 +22,11 @@ from metalsafe.ir import verifier  # noqa: E402
 verifier.AFTER_EVERY_PASS.append(verifier.verify)
 
 
+def pytest_configure(config):
+    # Users' own test suites turn warnings into errors, so metalsafe must use nothing that JAX has deprecated.
+    config.addinivalue_line("filterwarnings", r"error::DeprecationWarning:metalsafe\..*")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _settings(request):
     """The default settings, except in tests/rules and in modules marked `on_gpu`.
