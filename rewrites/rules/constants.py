@@ -144,7 +144,7 @@ def barrier_before_comparison(*operands: Any, smaller: int, original: Any) -> An
 
 @defect("iota", symptom="writes every element of a long `arange` into the program", source="compiler", modelled=False)
 def long_iota(op: Op) -> bool:
-    return _LARGE < op.output.shape[op.params["dimension"]] <= 2**30
+    return _LARGE < op.output.shape[op.params["dimension"]] <= 2**31 - 2**17  # so that the last row fits int32
 
 
 @rule(

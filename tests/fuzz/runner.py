@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import multiprocessing
+import os
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,6 +45,8 @@ class Options:
 def _serve(pipe: Any, numbers: Sequence[int], options: Options) -> None:
     """Before each stage of a program it sends the outcome and source that hold if it dies there; then None."""
     is_large = options.sizes == "large"
+    if is_large:  # the emulator has XLA compile each program too, which would work out large constants for minutes
+        os.environ["XLA_FLAGS"] = "--xla_disable_hlo_passes=constant_folding"
     device.install(macos=options.macos, depth="compile" if is_large else "values")
     jax.config.update("jax_disable_most_optimizations", True)  # compiling takes the time, not running
     metalsafe.configure(placement=options.placement, guard="off", fallback="warn", disable=options.disable)

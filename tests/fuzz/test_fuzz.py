@@ -20,13 +20,16 @@ from fuzz.shrinker import shrink
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="a fault would kill the process on a real GPU")
 
 
-@pytest.mark.parametrize("options", ["--seed=14 --macos=14", "--seed=15 --split"])
-def test_a_round_of_random_programs(options):
-    command = [sys.executable, "-m", "fuzz", "--count=20", *options.split()]
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(20, "--seed=14 --macos=14"), (20, "--seed=15 --split"), (8, "--sizes=large --macos=14")],
+)
+def test_a_round_of_random_programs(count, options):
+    command = [sys.executable, "-m", "fuzz", f"--count={count}", *options.split()]
     environment = {name: value for name, value in os.environ.items() if name != "METALSAFE_EMULATOR"}
     run = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert int(re.search(r"(\d+) right", run.stdout)[1]) >= 17, run.stdout
+    assert int(re.search(r"(\d+) right", run.stdout)[1]) >= count - 3, run.stdout
 
 
 def test_a_seed_gives_one_program():

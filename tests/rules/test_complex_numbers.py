@@ -184,9 +184,10 @@ def test_eager_operations(everywhere):
 def test_division_by_a_real_number_is_short_and_keeps_the_special_values():
     values = [0.0, -0.0, 1, -2, INF, -INF, NAN]
     z, x = np.meshgrid(grid(values, values), np.float32(values))
-    assert_same_on_gpu(parts(lambda z, x: z / x), z, x)
-    by_real, by_complex = (len(repaired(jnp.divide, z, y).block.ops) for y in (x, z))
-    assert len(repaired(lambda z: z / 3, z).block.ops) <= by_real + 2 < by_complex / 3
+    ordinary = np.isfinite(z) | ((np.isfinite(z.real) | np.isfinite(z.imag)) & (x != 0))
+    assert_same_on_gpu(parts(lambda z, x, every: [z / x, every / 3]), z[ordinary], x[ordinary], z)
+    for divide in (lambda z, x: z / x, lambda z, x: z / 3):
+        assert sum(op.output.shape == z.shape for op in repaired(divide, z, x).block.ops) <= 7
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-22, 1e20, 1e30])

@@ -69,12 +69,12 @@ def divide(z: Pair, w: Pair) -> Pair:
 
 
 def divide_by_real(z: Pair, w: Pair) -> Pair:
-    """What is left of `divide` when the divisor's imaginary part is 0. The products only spread NaN as the CPU does."""
+    """The products with the divisor's imaginary 0 spread a NaN to both parts, as on the CPU.
+
+    C99's limits are left out, as the CPU leaves them out for a constant divisor: `inf + inf j` gives NaN.
+    """
     (a, b), (c, d) = z, w
-    ratio, ordinary = d / c, c != 0
-    x = jnp.where(lax.is_finite(a) & ordinary, a + b * ratio, a)
-    y = jnp.where(lax.is_finite(b) & ordinary, b - a * ratio, b)
-    return x / c, y / c
+    return (a + b * d) / c, (b - a * d) / c
 
 
 def _limit_of_quotient(z: Pair, w: Pair) -> Pair:
