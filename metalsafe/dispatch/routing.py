@@ -59,7 +59,8 @@ def lowering_for(call: Call) -> Any:
     except Unreadable as error:
         reason: Reason | None = Reason.of(Why.UNREADABLE, problem=str(error))
     except Exception as error:
-        if call.is_export or not (reason := target and engine_failure(error, target)):
+        reason = engine_failure(error, target) if target and not call.is_export else None
+        if reason is None:
             raise
     # If the program itself is at fault, this raises what CPU JAX raises.
     return _untouched_on_cpu(call, target, reason) if target and reason else None
