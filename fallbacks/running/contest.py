@@ -45,7 +45,7 @@ class Record:
 
     seconds: dict[Side, float] = dataclasses.field(default_factory=dict)  # for each unit, without any transfers
     units: float = 0
-    fed_back: list[int] = dataclasses.field(default_factory=list)  # arguments that were the last call's results
+    fed_back: list[int] = dataclasses.field(default_factory=list)  # arguments that the call before took or gave too
     check_after: float | None = None  # set where the times overturned the estimate, and were not yet confirmed
 
 

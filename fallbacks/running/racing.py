@@ -1,5 +1,6 @@
 """Runs a long loop in stretches, so that its device can be chosen by measurement within a single call."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from metalsafe.backend.rates import Machine
 from metalsafe.backend.transfers import Datum, Mover
 from metalsafe.fallbacks.running.contest import Contest
 from metalsafe.fallbacks.running.steps import Data, Step
-from metalsafe.fallbacks.running.timing import Compiler
+from metalsafe.fallbacks.running.timing import Compiler, wait
 from metalsafe.reports.choices import CPU, Side
 
 _TO_THE_END = 2**31 - 1
@@ -53,7 +54,7 @@ class RacedLoop(Step):
             limit = _TO_THE_END if turn.final else limit
             start = time.perf_counter()
             *state, made = step.run([*state, *outer, Datum(np.dtype(np.int32), np.array(limit, np.int32))])
-            trips = int(self._mover.to_host(made))
+            trips = int(wait(functools.partial(self._mover.to_host, made), contest.expected(side) * limit))
             seconds = time.perf_counter() - start
             if turn.timed and trips:
                 call = machine.cpu.call if side == CPU else machine.gpu.call + machine.crossing

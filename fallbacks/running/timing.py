@@ -13,6 +13,7 @@ from metalsafe.errors import FallbackError, first_line, warn
 from metalsafe.fallbacks.running.contest import Contest, Extra
 from metalsafe.fallbacks.running.fetching import Fetching
 from metalsafe.fallbacks.running.replaceable import Replaceable, Run
+from metalsafe.guard.waiting import interruptibly
 from metalsafe.reports.choices import Side
 
 T = TypeVar("T")
@@ -65,11 +66,11 @@ class Timing:
     ) -> None:
         self._contest, self._compiler, self._transfers, self._tell = contest, compiler, transfers, tell
         self._fetching = fetching
-        self._results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def observe(self, held: Replaceable[Any], program: Any, run: Run, arguments: Sequence[Any]) -> Any:
         contest = self._contest
-        fed_back = {index for index, x in enumerate(arguments) if id(x) in self._results}
+        fed_back = {index for index, x in enumerate(arguments) if id(x) in self._seen}
         if not fed_back <= set(contest.record.fed_back):
             contest.record.fed_back = sorted({*fed_back, *contest.record.fed_back})
         extra = self._transfers(arguments)
@@ -89,12 +90,17 @@ class Timing:
         _wait_for(arguments)  # or their own time would count
         start = time.perf_counter()
         results = call(arguments)
-        _wait_for(results)
+        wait(lambda: _wait_for(results), contest.expected(side))
         seconds = time.perf_counter() - start
         contest.add(side, max(seconds - extra.get(side, 0), seconds / 4))
-        self._results = weakref.WeakValueDictionary({id(x): x for x in results if isinstance(x, jax.Array)})
+        self._seen = weakref.WeakValueDictionary({id(x): x for x in (*arguments, *results) if isinstance(x, jax.Array)})
         self._tell(extra, False)
         return results
+
+
+def wait(call: Callable[[], T], expected: float) -> T:
+    """Ctrl-C must end a long wait. A short one is not worth the thread that this takes, which would blur its time."""
+    return interruptibly(call) if expected > 0.05 else call()
 
 
 def _wait_for(arrays: Sequence[Any]) -> None:

@@ -41,6 +41,7 @@ class Choosing:
         self._compiler = Compiler(self._contest, self._compile)
         self._programs: dict[Side, Any] = {}
         self._lowerings: dict[Side, Any] = {}
+        self._fetchers: dict[Side, Fetching | None] = {}
         self._race: Race | None = None
         self._raced: Any = None  # its lowering
         self._raced_calls, self._is_told = 0, False
@@ -112,7 +113,11 @@ class Choosing:
         return Timing(self._contest, self._compiler, self._fetching, self._weighing.transfers, self._tell)
 
     def _fetching(self, side: Side) -> Fetching | None:
-        return None if type(self._lowerings[side]) is PlanLowering else Fetching(side, self._target)
+        if side not in self._fetchers:
+            sizes = [value.nbytes for value in self._prepared.candidates.block.inputs]
+            is_plan = type(self._lowerings[side]) is PlanLowering
+            self._fetchers[side] = None if is_plan else Fetching(side, self._target, self._signature.donated, sizes)
+        return self._fetchers[side]
 
     def _tell(self, extra: Extra, is_last: bool) -> None:
         self._weighing.update_choice(extra).calls += 1

@@ -30,7 +30,7 @@ class Weighing:
         self.choice = Choice(prepared.name, place, CPU, {})
 
     def transfers(self, arguments: Sequence[Any]) -> Extra:
-        """An argument that each call gets from the one before crosses only once, so it does not count."""
+        """An argument that the call before took or gave crosses only once, so it does not count."""
         block, target = self._ways.block, self._ways.target
         on_gpu, on_host = {}, {}
         for index, (argument, value) in enumerate(zip(arguments, block.inputs)):

@@ -212,3 +212,21 @@ def test_a_move_for_speed_is_no_fallback():
 
 def test_no_work_is_no_share_on_the_gpu(tmp_path):
     assert python("-c", "import metalsafe; print(metalsafe.stats()['gpu_share'])", cwd=tmp_path).stdout == "0.0\n"
+
+
+def test_an_argument_on_the_other_device_crosses_once_and_its_copy_goes_with_it(fastest, monkeypatch):
+    monkeypatch.setattr(Invented, "slowdown", 1e-3)
+    monkeypatch.setattr(time, "perf_counter", iter(np.arange(1e4) * 1e-5).__next__)
+    with jax.default_device(CPU):
+        weights = jax.device_put(np.eye(1200, 1201, dtype=np.float32))
+
+    def copies():
+        return {id(array) for array in GPU.client.live_arrays() if array.shape == (1200, 1201)}
+
+    function, x = metalsafe.jit(lambda x, weights: x @ weights @ weights.T), np.ones((1200, 1200), np.float32)
+    x, first = function(x, weights), copies()
+    for _ in range(3):
+        x = function(x, weights)
+    assert x.devices() == {GPU} and np.asarray(x).min() == 1 and copies() == first != set()
+    del weights
+    assert not copies()
