@@ -1,20 +1,18 @@
 """What is known of each program, under a fingerprint that is the same in every process and holds none of its data."""
 
 import dataclasses
-import hashlib
-import re
 import weakref
 from typing import Any
 
 from metalsafe.backend.costs import flops
 from metalsafe.backend.lowering import GpuCode
-from metalsafe.ir.nodes import Block, Op, Value
+from metalsafe.ir.digest import digest
+from metalsafe.ir.nodes import Block, Op
 from metalsafe.reasons import Reason, Why
 from metalsafe.reports.wording import reason_text
 from metalsafe.system.store import Store
 
 _fingerprints: "weakref.WeakKeyDictionary[GpuCode, str]" = weakref.WeakKeyDictionary()
-_ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,18 +73,4 @@ def fingerprint(code: GpuCode) -> str:
 
 def fingerprint_of(block: Block, repaired: Block) -> str:
     """Of the user's operations, which a verdict counts, and of the repaired ones, which the plugin gets."""
-    words = [op.name for op in block.walk()]
-    _describe(repaired, {}, words)
-    return hashlib.sha256(_ADDRESS.sub("", "\n".join(words)).encode()).hexdigest()[:32]
-
-
-def _describe(block: Block, numbers: dict[Value, int], words: list[str]) -> None:
-    def named(values: list[Value]) -> list[Any]:
-        return [(x.shape, x.dtype.char, x.constant is None and numbers.setdefault(x, len(numbers))) for x in values]
-
-    words.append(str(named(block.inputs)))
-    for op in block.ops:
-        words.append(f"{op.name}{named(op.inputs)}{named(op.outputs)}{op.params if op.params else ''}")
-        for inner in op.blocks:
-            _describe(inner, numbers, words)
-    words.append(str(named(block.outputs)))
+    return digest(repaired, [op.name for op in block.walk()])

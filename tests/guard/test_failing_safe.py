@@ -31,7 +31,6 @@ def run(folder, code, **options):
     return done.result[1]
 
 
-@pytest.mark.xfail(reason="routing does not yet say which arguments are donated")
 def test_a_late_error_of_a_run_that_took_donated_arguments(tmp_path):
     code = """
         from metalsafe.compat import names
@@ -61,7 +60,8 @@ def test_a_late_error_of_a_run_that_took_donated_arguments(tmp_path):
         assert sound.is_deleted() and np.array_equal(doubled, x + x)
         tell(result)
     """
-    (reason,) = run(tmp_path, code, faults={"mps.sin": "reject_running"})
+    # The emulator's model of the values would leave donated arguments whole.
+    (reason,) = run(tmp_path, code, faults={"mps.sin": "reject_running"}, depth="compile")
     assert "refused it" in reason
 
 

@@ -77,14 +77,14 @@ def test_a_long_program_is_not_run_twice_and_the_report_says_what_was_probed(tmp
         import jax, jax.numpy as jnp, numpy as np, metalsafe
         from metalsafe import settings
         from metalsafe.guard import probation, trials
-        from metalsafe.reports import probing
+        from metalsafe.reports import stats
         from metalsafe.system.store import open_store
 
         probation.begin(open_store("jax-metal", settings.current()))
         ask, counts = trials._ask, []
         trials._ask = lambda task, *rest: counts.extend(x.item() for x in ask("results", *rest))
         count = jax.jit(lambda n: jax.lax.while_loop(lambda i: i < n, lambda i: i + 1, 0))
-        print(json.dumps([int(count(1000)), counts, probing.to_dict(), "".join(probing.lines())]))
+        print(json.dumps([int(count(1000)), counts, metalsafe.stats()["probing"], stats.text()]))
     """
     done = Forked(tmp_path, code, METALSAFE_PLACEMENT="gpu").wait()
     here, in_the_child, figures, text = done.result
