@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.common import ON_A_MAC, print_table
 from metalsafe.formatting import bytes_text
-from metalsafe.reports.report import share_text
+from metalsafe.reports.rendering import share_text
 
 FOLDER = Path(__file__).parent / "programs"
 

@@ -19,7 +19,7 @@ from metalsafe.ir.effects import block_calls
 from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.reasons import Why
 from metalsafe.reports.choices import CPU, GPU, SPLIT, Side
-from metalsafe.reports.report import Stage
+from metalsafe.reports.steps import Stage
 from metalsafe.rewrites.repair import Repair, repair
 
 

@@ -21,7 +21,7 @@ from metalsafe.ir.effects import Calls, block_calls, calls
 from metalsafe.ir.nodes import CALLBACKS, Block, Op, Value, closed
 from metalsafe.ir.source_lines import current_place
 from metalsafe.reasons import Reason, Why
-from metalsafe.reports.report import Note, Stage
+from metalsafe.reports.steps import Note, Stage
 from metalsafe.rewrites.repair import Repair
 
 

@@ -7,7 +7,7 @@ from metalsafe.backend import costs
 from metalsafe.ir.nodes import Op
 from metalsafe.ir.source_lines import Place, place_of
 from metalsafe.reasons import Reason
-from metalsafe.reports.report import Note, Stage
+from metalsafe.reports.steps import Note, Stage
 from metalsafe.rewrites.rewriter import Firing
 
 

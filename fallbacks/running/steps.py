@@ -18,7 +18,7 @@ from metalsafe.ir.effects import calls, has_effects
 from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.reasons import Reason
 from metalsafe.reports.counters import COUNTERS
-from metalsafe.reports.report import Stage
+from metalsafe.reports.steps import Stage
 
 Data = Sequence[Datum]
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from metalsafe.compat import names, provenance
 from metalsafe.compat.jaxprs import closed_jaxpr, equation, of_arrays, opened, variable
+from metalsafe.compat.keys import is_key
 from metalsafe.compat.lowering import default_options, placeholders
 from metalsafe.compat.names import ShapedArray
 from metalsafe.compat.primitives import primitive_named
@@ -108,7 +109,13 @@ def _bodies_keep_the_axis() -> bool:
 
 def _batched_jaxpr(given: dict[str, Any]) -> Any:
     def body(*arguments: Any) -> Any:
-        return tuple(names.eval_jaxpr(given["closed_jaxpr"].jaxpr, given["closed_jaxpr"].consts, *arguments))
+        jaxpr = given["closed_jaxpr"]
+        results = zip(names.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arguments), jaxpr.out_avals)
+        # Under vmap, a collective of a Python number can stay weakly typed where pmap's does not.
+        return tuple(
+            x if aval.weak_type or is_key(aval.dtype) else jax.lax.convert_element_type(x, aval.dtype)
+            for x, aval in results
+        )
 
     in_axes, out_axes = tuple(given["in_axes"]), tuple(given["pci"].out_axes)
     function = _without_the_axis(body, in_axes, out_axes) if _bodies_keep_the_axis() else body

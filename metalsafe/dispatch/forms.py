@@ -19,7 +19,7 @@ from metalsafe.ir.nodes import Block, Op
 from metalsafe.ir.scans import ScansAsLoops
 from metalsafe.ir.writer import write
 from metalsafe.reasons import Reason
-from metalsafe.reports.report import walk
+from metalsafe.reports.steps import walk
 
 
 def lowering_of(program: Program, bound: Sequence[Any], call: Call, signature: Signature) -> Any:

@@ -18,7 +18,8 @@ from metalsafe.ir.nodes import CALLBACKS
 from metalsafe.ir.source_lines import current_place
 from metalsafe.reasons import Reason, Why
 from metalsafe.reports import notices, stats
-from metalsafe.reports.report import Note, Report, Stage, fallbacks_in
+from metalsafe.reports.report import Report
+from metalsafe.reports.steps import Note, Stage, fallbacks_in
 
 # Under vmap these call the host another number of times, draw other bits or run other code.
 _CHANGED_BY_VMAP = frozenset({*CALLBACKS, "rng_bit_generator", "rng_uniform", "custom_vmap_call", "ffi_call"})

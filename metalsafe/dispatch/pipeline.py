@@ -16,7 +16,8 @@ from metalsafe.ir.passes import Pass
 from metalsafe.ir.reader import Reader
 from metalsafe.reports import notices, stats
 from metalsafe.reports.choices import Choice
-from metalsafe.reports.report import Report, fallbacks_in
+from metalsafe.reports.report import Report
+from metalsafe.reports.steps import fallbacks_in
 from metalsafe.rewrites.registry import own_operations
 
 

@@ -29,7 +29,8 @@ from metalsafe.ir.exports import shuns_cpu
 from metalsafe.ir.reader import SeveralDevices, Unreadable
 from metalsafe.ir.source_lines import current_place
 from metalsafe.reasons import Reason, Why
-from metalsafe.reports.report import Note, Report, Stage
+from metalsafe.reports.report import Report
+from metalsafe.reports.steps import Note, Stage
 from metalsafe.system.plugins import APPLE_PLATFORMS, JAX_METAL
 
 _assumed: list[Findings | None] = [None]

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from metalsafe.errors import FallbackError, FallbackWarning, progress_bars_aside
 from metalsafe.ir.source_lines import Place
 from metalsafe.reasons import Reason
-from metalsafe.reports.report import Note
+from metalsafe.reports.steps import Note
 from metalsafe.reports.wording import reason_text
 
 PLACES_PER_REASON = 8  # Python shows no more than these, unless the user's own warning filters ask for them

@@ -12,18 +12,9 @@ from metalsafe.reasons import Reason
 from metalsafe.reports import probing
 from metalsafe.reports.choices import Choice, choice_table
 from metalsafe.reports.counters import COUNTERS
-from metalsafe.reports.report import (
-    FORMAT_VERSION,
-    Note,
-    Report,
-    Stage,
-    choices_in,
-    fallbacks_in,
-    rule_rows,
-    rule_table,
-    share_text,
-    walk,
-)
+from metalsafe.reports.rendering import rule_table, share_text
+from metalsafe.reports.report import FORMAT_VERSION, Report, rule_rows
+from metalsafe.reports.steps import Note, Stage, choices_in, fallbacks_in, walk
 
 PROGRAMS_KEPT, _PROGRAMS_SHOWN = 20, 3  # those with the most work
 CHOICES_KEPT, _CHOICES_SHOWN = 200, 10  # those that take longest

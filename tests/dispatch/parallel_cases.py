@@ -64,6 +64,10 @@ def test_plain_work_is_batched_on_the_gpu(everywhere, function):
     assert run(mapped(function), ROWS) == ({GPU}, [])
 
 
+def test_a_collective_of_a_python_number_has_the_cpus_weak_type(everywhere):
+    run(mapped(lambda x, s: (x, lax.psum(s, "i"), lax.pmax(s, "i"), s * 2), in_axes=(0, None)), ROWS, 2.0)
+
+
 def test_axes_static_arguments_and_keywords(everywhere):
     def function(x, shared, power, *, key):
         return {"a": (x + shared) ** power, "b": shared * 2, "key": jax.random.split(key)}

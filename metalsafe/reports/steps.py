@@ -1,0 +1,78 @@
+"""The steps of a program as plain data, which keeps no program alive."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from metalsafe.ir.source_lines import Place
+from metalsafe.reasons import Reason, Why
+from metalsafe.reports.choices import CPU, GPU, Choice
+from metalsafe.reports.wording import reason_text
+
+
+class Note(NamedTuple):
+    operation: str
+    place: Place
+    reason: Reason
+    asked: bool = False  # the user chose the CPU, so it is no fallback
+
+    @property
+    def text(self) -> str:
+        return reason_text(self.reason)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"operation": self.operation, **self.place._asdict(), "reason": self.text}
+
+
+@dataclasses.dataclass
+class Stage:
+    """One step of a plan. Its figures are estimates for one run of that step."""
+
+    kind: str  # segment, callback, conversion, branch or loop
+    device: str  # GPU, CPU or host
+    operations: int
+    flops: float
+    seconds: float
+    place: Place | None
+    notes: list[Note]
+    rules: collections.Counter[tuple[str, Place]] = dataclasses.field(default_factory=collections.Counter)
+    bytes_in: int = 0  # that cross between the devices before it
+    bytes_out: int = 0  # that cross after it, as results
+    trips: int = 1
+    steps: Sequence["Stage"] = ()
+
+    def holding(self, steps: Sequence["Stage"]) -> "Stage":
+        return dataclasses.replace(self, steps=steps) if steps else self
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = ("kind", "device", "operations", "flops", "seconds", "bytes_in", "bytes_out", "trips")
+        return {name: getattr(self, name) for name in fields} | {
+            **(self.place._asdict() if self.place else {"filename": None, "lineno": None}),
+            "reasons": [note.to_dict() for note in self.notes],
+            "steps": [step.to_dict() for step in self.steps],
+        }
+
+
+def walk(stages: Sequence[Stage], times: int = 1) -> Iterator[tuple[Stage, int]]:
+    """Every stage, and how often it runs in one call."""
+    for stage in stages:
+        yield stage, times
+        yield from walk(stage.steps, times * stage.trips)
+
+
+def fallbacks_in(stages: Sequence[Stage]) -> list[Note]:
+    """What needs the CPU. A move that the user asked for, or that is made for speed, is no fallback."""
+    notes = (note for stage, _ in walk(stages) if stage.device == "CPU" for note in stage.notes)
+    return [note for note in notes if not note.asked and note.reason.why != Why.FASTER_ON_CPU]
+
+
+def choices_in(stages: Sequence[Stage]) -> list[Choice]:
+    """The parts of a program that were placed by their estimated speed."""
+    found = []
+    for stage, _ in walk(stages):
+        for note in stage.notes:
+            if note.reason.why in (Why.FASTER_ON_CPU, Why.FASTER_ON_GPU):
+                times = dict(note.reason.details)
+                found.append(Choice(note.operation, note.place, stage.device, {GPU: times["gpu"], CPU: times["cpu"]}))
+    return found
