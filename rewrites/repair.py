@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from metalsafe.ir.nodes import Block, Op, Value
-from metalsafe.reasons import Reason, Why
+from metalsafe.reasons import Reason
 from metalsafe.rewrites.algorithms.geometry import is_unfit
 from metalsafe.rewrites.carriers.carry import Carrier, Carry, instance
 from metalsafe.rewrites.carriers.narrowing import Float64AsFloat32
@@ -47,19 +47,25 @@ def repair(block: Block, profile: Profile) -> Repair:
     if any(op.blocks for op in block.ops):
         block = Rewriter(profile, firings, finishing=True).run(block)
     blocked: dict[Op, Reason] = {}
+    unfit: list[Op] = []
+    has_limits = any(defect.name in ("huge_array", "many_axes") for defect in profile.defects)
     for op in block.walk():
         if op.blocked and op.origin and op.origin not in blocked:
+            if has_limits and _unfit_arrays(op):
+                blocked[op.origin] = op.blocked
+                unfit.append(op.origin)
+                continue
             # The user knows the operation that they wrote, not the pieces that a rule made of it.
             own = profile.type_refusal(op.origin) if op.name != op.origin.name else None
             blocked[op.origin] = own or op.blocked
-    return Repair(block, carriers, firings, _with_whole_arrays(original, blocked))
+    _block_sharers(original, unfit, blocked)
+    return Repair(block, carriers, firings, blocked)
 
 
-def _with_whole_arrays(block: Block, blocked: dict[Op, Reason]) -> dict[Op, Reason]:
+def _block_sharers(block: Block, pending: list[Op], blocked: dict[Op, Reason]) -> None:
     """An array that is too large, or has too many axes, cannot pass between the devices, since the GPU could not read
     it. So the operations that share one with a blocked operation are blocked too.
     """
-    pending = [op for op, reason in blocked.items() if reason.why == Why.DEFECT and _unfit_arrays(op)]
     sharers: dict[Value, list[Op]] = {}
     for op in block.walk() if pending else ():
         for value in _unfit_arrays(op):
@@ -70,7 +76,6 @@ def _with_whole_arrays(block: Block, blocked: dict[Op, Reason]) -> dict[Op, Reas
             if other not in blocked:
                 blocked[other] = blocked[op]
                 pending.append(other)
-    return blocked
 
 
 def _unfit_arrays(op: Op) -> list[Value]:

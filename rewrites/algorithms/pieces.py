@@ -44,9 +44,9 @@ def piece_of(op: Op, cut: Cut, start: int, stop: int) -> Piece:
     if op.name in ("reshape", "squeeze") and source is not None:
         return _of_reshape(x, source, op.output.shape, axis, start, stop)
     if op.name == "iota":
-        shape = _with(op.output.shape, axis, stop - start)
-        offset = np.int32(start if axis == params["dimension"] else 0)
-        return Piece([], lambda: (lax.broadcasted_iota(np.int32, shape, params["dimension"]) + offset).astype(x.dtype))
+        return Piece(
+            [], _of_iota(op, _with(op.output.shape, axis, stop - start), start * (axis == params["dimension"]))
+        )
     if op.name == "broadcast_in_dim":
         params["shape"] = _with(op.output.shape, axis, stop - start)
     elif op.name in ("dynamic_slice", "gather") and source is not None:
@@ -68,6 +68,13 @@ def piece_of(op: Op, cut: Cut, start: int, stop: int) -> Piece:
 
 def _with(items: Sequence[int], index: int, item: int) -> tuple[int, ...]:
     return (*items[:index], item, *items[index + 1 :])
+
+
+def _of_iota(op: Op, shape: tuple[int, ...], first: int) -> Callable[[], Any]:
+    dtype = op.output.dtype
+    counts = dtype if dtype.kind in "iu" else np.dtype(np.uint32)  # an integer one wraps around, as the whole does
+    offset = np.int64(first).astype(counts)
+    return lambda: (lax.broadcasted_iota(counts, shape, op.params["dimension"]) + offset).astype(dtype)
 
 
 def _of_reshape(x: Value, source: int, shape: tuple[int, ...], axis: int, start: int, stop: int) -> Piece:

@@ -52,4 +52,5 @@ def _tolerance(value: Value, depth: int = 8) -> float | None:
     known = [x for x in (_tolerance(operand, depth - 1) for operand in op.inputs[:2]) if x is not None]
     if op.name in ("mul", "integer_pow", "broadcast_in_dim", "convert_element_type"):
         return min(known, default=None)
-    return max(known) if op.name in ("add", "max") and len(known) == 2 else None
+    is_floor = len(known) == 1 and any(x.scalar is not None for x in op.inputs)  # as in `x + 1e-30`
+    return max(known, default=None) if op.name in ("add", "max") and not is_floor else None

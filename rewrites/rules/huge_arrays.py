@@ -33,6 +33,8 @@ rule = rules_of("Large arrays")
 
 MOST_PIECES = 256  # of a quarter of the limit each, which leaves room for a rule to widen them
 _MOST_NESTED = 8  # operations that are cut while another is
+# Like a barrier of several operands, these cannot be cut, but their own rules make them of operations that can.
+_REPLACED = ("iota_2x32_shape", "approx_top_k")
 _WRITTEN = {"dynamic_update_slice": 1, **dict.fromkeys(SCATTERS, 2)}  # the operand that holds the updates
 
 
@@ -58,7 +60,7 @@ def _too_large(op: Op) -> list[bool]:
     source="pytorch#134177, pytorch#197636, pytorch#188756",
 )
 def huge_array(op: Op) -> bool:
-    if op.name == "optimization_barrier" and len(op.inputs) > 1:  # another rule makes one of each operand
+    if op.name in _REPLACED or (op.name == "optimization_barrier" and len(op.inputs) > 1):
         return False
     return any(_too_large(op)) or any(map(is_huge, op.outputs)) or _index_bytes(op) > geometry.MOST_BYTES
 

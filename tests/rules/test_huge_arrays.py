@@ -114,9 +114,16 @@ def test_pieces_give_the_whole(monkeypatch, function, arguments):
         (attention, [shaped(2, 29_640, 64)] * 3),
         (lambda x, i: x[i], [shaped(50_257, 768), shaped(800_000, dtype=np.int32)]),
         (lambda x, i: x[i], [shaped(300_000, 10_000, dtype=np.int8), shaped(9, dtype=np.int32)]),
+        (lambda: (lax.iota(np.uint32, 3 * 10**9) % 7).sum(), []),
         (lambda x: x.sum(1), [shaped(40_000, 40_000, dtype=jnp.bfloat16)]),
     ],
-    ids=["attention", "a gather's indices", "a gather from over 2^31", "widened by another rule"],
+    ids=[
+        "attention",
+        "a gather's indices",
+        "a gather from over 2^31",
+        "a count beyond int32",
+        "widened by another rule",
+    ],
 )
 def test_the_plugin_gets_nothing_huge(function, arguments):
     assert hazards_of(function, *arguments) == []
