@@ -123,6 +123,16 @@ def test_packages_are_named_as_for_pip():
     assert (chosen["pytest"], chosen["numpy"]) == (pytest.__version__, installation.installed("numpy"))
 
 
+def test_scipy_is_fetched_if_the_caller_has_it_or_asks_for_another_jax(monkeypatch):
+    here = {"jax": "0.12.2", "jaxlib": "0.12.2", "numpy": "2.5.5", "ml-dtypes": "0.7.0"}
+    monkeypatch.setattr(provision, "installed", here.get)
+    assert provision.versions([]) == here
+    assert provision.versions(["jax==0.5.0"])["scipy"] == "newest"
+    here["scipy"] = "1.18.1"
+    assert provision.versions([]) == here
+    assert provision.versions(["scipy==1.15.0"])["scipy"] == "1.15.0"
+
+
 @pytest.mark.parametrize("text", ["jax>=0.7", "jax==0.7.*", "jax @ file:///jax.whl", "../jax", "no-such-distribution"])
 def test_a_package_needs_one_version(text):
     with pytest.raises(ValueError, match="==VERSION"):

@@ -193,7 +193,7 @@ def test_only_the_published_wheel_is_used(empty_cache, monkeypatch):
         with open(os.path.join(command[command.index("-d") + 1], "jax_metal.whl"), "w") as wheel:
             wheel.write("something else")
 
-    monkeypatch.setattr(build, "_run", download)
+    monkeypatch.setattr(build, "run", download)
     with pytest.raises(EmulatorError, match="checksum"):
         build.host_command()
     assert os.listdir(empty_cache) == ["lock"]

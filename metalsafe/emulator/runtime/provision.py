@@ -21,7 +21,8 @@ PYTHON = "{}.{}".format(*sys.version_info)  # the caller's, which can then write
 
 _SOURCES = sorted((Path(__file__).parent / "host").glob("*.[ch]"))
 _GUEST = Path(__file__).parent / "guest.py"
-_ALWAYS = ("jax", "jaxlib", "numpy", "scipy", "ml-dtypes")
+_ALWAYS = ("jax", "jaxlib", "numpy", "ml-dtypes")
+_NEWEST = "newest"  # in place of a version
 _GLIBC = range(17, 32)  # the minor versions that a wheel may ask for
 
 
@@ -35,6 +36,9 @@ def versions(extras: Sequence[str]) -> dict[str, str]:
         if not (version := pins.get(name) or installed(name)):
             raise ValueError(f"{name} is not installed here, so name its version: --with {name}==VERSION")
         chosen[name] = version
+    # A current JAX does without SciPy, so the caller may have none, and yet ask for an earlier JAX that needs it.
+    if scipy := installed("scipy") or (chosen["jax"] != installed("jax") and _NEWEST):
+        chosen.setdefault("scipy", scipy)
     return chosen
 
 
@@ -70,7 +74,8 @@ def packages(chosen: dict[str, str]) -> list[Path]:
     folders = []
     for name, version in chosen.items():
         folders.append(HOME / f"packages-{PYTHON}" / f"{name}-{version}")
-        _once(folders[-1], f"fetching {name} {version} for arm64", _package_fetcher(f"{name}=={version}"))
+        requirement = name if version == _NEWEST else f"{name}=={version}"
+        _once(folders[-1], f"fetching {requirement} for arm64", _package_fetcher(requirement))
     return folders
 
 
