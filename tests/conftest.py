@@ -1,6 +1,7 @@
 """On Linux the tests run on the emulated GPU, and on a Mac that has a plugin on the real one."""
 
 import os
+import signal
 import sys
 import tempfile
 
@@ -8,6 +9,9 @@ import pytest
 
 for name in [name for name in os.environ if name.startswith("METALSAFE") and "EMULATOR" not in name]:
     del os.environ[name]
+# A background job ignores these signals, and so would the tests' children, which are sent them.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 _store = tempfile.TemporaryDirectory()
 os.environ["METALSAFE_CACHE_DIR"] = _store.name
 

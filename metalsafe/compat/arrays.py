@@ -15,6 +15,11 @@ def sharding_of(device: Any) -> Any:
     return names.SingleDeviceSharding(device)
 
 
+def is_of_one_device(sharding: Any) -> bool:
+    """Whether it names a device and no mesh. JAX has deprecated the public name of this type."""
+    return type(sharding) is names.SingleDeviceSharding
+
+
 def put(host: Any, device: Any) -> Any:
     """A NumPy array as an uncommitted array on the device, without the cost of jax.device_put."""
     # Unless made to copy now, jax-metal reads the array after this has returned, when its owner may have changed it.

@@ -8,7 +8,7 @@ import numpy as np
 
 from metalsafe import settings
 from metalsafe.backend import hardware
-from metalsafe.compat.arrays import context_mesh, devices_of, is_device_option, placement_of
+from metalsafe.compat.arrays import context_mesh, devices_of, is_device_option, is_of_one_device, placement_of
 from metalsafe.compat.meshes import mesh_in
 from metalsafe.compat.names import default_device, intermediate_shardings
 from metalsafe.compat.pmaps import is_from_pmap
@@ -49,8 +49,8 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
 
 def _is_displaced(aval: Any, sharding: Any) -> bool:
     """Whether an array of this type is where it is only because the GPU's programs cannot hold it."""
-    is_lone = type(sharding) is jax.sharding.SingleDeviceSharding
-    return is_lone and must_leave(getattr(aval, "dtype", None), apple_default() or devices_of(sharding)[0])
+    dtype = getattr(aval, "dtype", None)
+    return is_of_one_device(sharding) and must_leave(dtype, apple_default() or devices_of(sharding)[0])
 
 
 def devices_named_in(jaxpr: Any) -> Iterator[Any]:

@@ -24,6 +24,9 @@ def check_installation() -> None:
     if _wants_jax_metal() and (problem := installation.jax_metal_problem()):
         use_cpu(str(problem))
         return
+    if jax.config.values.get("jax_platform_name") == JAX_METAL.platform.lower() and chosen[:1] != ["cpu"]:
+        # JAX lowers the case of this older setting, and then finds no such backend. The plugin is the default anyway.
+        jax.config.update("jax_platform_name", "")
     if installation.installed(JAX_METAL.distribution):
         os.environ.setdefault("ENABLE_PJRT_COMPATIBILITY", "1")  # or jaxlib refuses the plugin's older interface
     if "cpu" not in chosen and not APPLE_PLATFORMS.isdisjoint(chosen) and not _backends_started():

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from metalsafe.compat import marks
-from metalsafe.compat.arrays import devices_of
+from metalsafe.compat.arrays import devices_of, is_of_one_device
 from metalsafe.compat.jaxprs import (
     array_type,
     inner_jaxprs,
@@ -116,7 +116,7 @@ class Reader(Builder):
             holders = eqn.params.get("sharding"), *eqn.params.get("devices", ())
             if any(mesh_in(var.aval) for var in eqn.invars):
                 # The mesh says where it runs. A lone device is that of an array that had to stay on the CPU.
-                holders = tuple(x for x in holders if not isinstance(x, jax.sharding.SingleDeviceSharding))
+                holders = tuple(x for x in holders if not is_of_one_device(x))
             self._note_devices(*holders)
             return inputs
         if name == "platform_index":

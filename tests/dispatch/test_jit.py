@@ -15,6 +15,7 @@ from jax import lax
 from support.compare import CPU, GPU, assert_equal, assert_same, assert_same_on_gpu, on_plain_cpu, programs_compiled
 
 import metalsafe
+from metalsafe.compat.arrays import sharding_of
 from metalsafe.rewrites.samples import floats
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::metalsafe.FallbackWarning")]
@@ -124,7 +125,7 @@ def test_results_are_on_the_gpu_and_committed_only_if_an_argument_was(function):
 def test_out_shardings(function):
     mesh = jax.sharding.Mesh([GPU], "x")
     for sharding in (
-        *map(jax.sharding.SingleDeviceSharding, (GPU, CPU)),
+        *map(sharding_of, (GPU, CPU)),
         jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x")),
     ):
         result = metalsafe.jit(function, out_shardings=sharding)(X)

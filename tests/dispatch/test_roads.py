@@ -14,6 +14,7 @@ from support.compare import CPU, GPU, programs_compiled
 
 import metalsafe
 from metalsafe.compat import names, patches
+from metalsafe.compat.arrays import sharding_of
 
 pytestmark = [
     pytest.mark.engine,
@@ -21,7 +22,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:metalsafe:RuntimeWarning", "ignore::metalsafe.FallbackWarning"),
 ]
 BITS, COUNTS = np.int32([[7, 1, 255]]), [[3, 1, 8]]  # jax-metal refuses to count them
-ON_GPU = jax.sharding.SingleDeviceSharding(GPU)
+ON_GPU = sharding_of(GPU)
 
 
 def unhook(monkeypatch, *rows):

@@ -22,6 +22,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 @pytest.fixture
 def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setattr(build, "CACHE", tmp_path / "cache")
+    monkeypatch.setattr(build, "PLUGIN", tmp_path / "cache" / "plugin.dylib")
     return tmp_path / "cache"
 
 
