@@ -26,7 +26,8 @@ HOST_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).h
 PLUGIN = CACHE / "plugin.dylib"
 
 _NATIVE = platform.machine() == "aarch64"
-QEMU = [] if _NATIVE else ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+SYSTEM_ROOT = Path("/usr/aarch64-linux-gnu")
+QEMU = [] if _NATIVE else ["qemu-aarch64", "-L", str(SYSTEM_ROOT)]
 _COMPILER = "gcc" if _NATIVE else "aarch64-linux-gnu-gcc"
 _PACKAGES = "gcc libc6-dev" if _NATIVE else "qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross"
 

@@ -15,12 +15,14 @@ from metalsafe.system.installation import installed
 
 from .. import build
 from ..errors import EmulatorError
+from . import processor
 
 HOME = build.CACHE / "runtime"
 PYTHON = "{}.{}".format(*sys.version_info)  # the caller's, which can then write the bytecode: qemu would take minutes
 
 _SOURCES = sorted((Path(__file__).parent / "host").glob("*.[ch]"))
 _GUEST = Path(__file__).parent / "guest.py"
+_RECIPES = (Path(__file__), Path(processor.__file__))
 _ALWAYS = ("jax", "jaxlib", "numpy", "ml-dtypes")
 _NEWEST = "newest"  # in place of a version
 _GLIBC = range(17, 32)  # the minor versions that a wheel may ask for
@@ -62,10 +64,10 @@ def python() -> Path:
     build.host_command()  # checks for qemu, and fetches the plugin
     base = HOME / f"python-{PYTHON}"
     _once(base, f"fetching Python {PYTHON} for arm64", _fetch_python)
-    sources = b"".join(path.read_bytes() for path in [*build.SOURCES, *_SOURCES, _GUEST, Path(__file__)])
+    sources = b"".join(path.read_bytes() for path in [*build.SOURCES, *_SOURCES, _GUEST, *_RECIPES])
     version = hashlib.sha256(sources + bytes(base)).hexdigest()[:12]
     folder = HOME / f"environment-{PYTHON}-{version}"
-    _once(folder, "building the host of the plugin's runtime", lambda draft: _make_environment(draft, base))
+    _once(folder, "building the host of the plugin's runtime", lambda draft: _make_environment(draft, folder, base))
     return folder / "bin" / "python"
 
 
@@ -117,7 +119,7 @@ def _write_bytecode(folder: Path) -> None:
     build.run("write bytecode", [sys.executable, "-I", "-S", "-c", code, unused], folder)
 
 
-def _make_environment(folder: Path, base: Path) -> None:
+def _make_environment(folder: Path, destination: Path, base: Path) -> None:
     """A virtual environment with Apple's wheel in it, whose library is replaced by one that loads the real one."""
     site = folder / "lib" / f"python{PYTHON}" / "site-packages"
     build.unpack_wheel(site)
@@ -127,9 +129,12 @@ def _make_environment(folder: Path, base: Path) -> None:
     (site / "emulator.pth").write_text("import _metalsafe_guest\n")
     (folder / "pyvenv.cfg").write_text(f"home = {base / 'bin'}\ninclude-system-site-packages = false\n")
     interpreter = shlex.quote(str(base / "bin" / f"python{PYTHON}"))
-    # Python finds its environment by the name that it was started with. XLA aborts on qemu's default processor.
-    start = f'{shlex.join(build.QEMU)} -cpu neoverse-n1 -0 "$0"' if build.QEMU else '-a "$0"'
+    start = "-a"
+    if build.QEMU:
+        processor.make_root(folder / "root")
+        start = shlex.join([build.QEMU[0], "-L", str(destination / "root"), "-cpu", processor.MODEL, "-0"])
     launcher = folder / "bin" / "python"
     launcher.parent.mkdir()
-    launcher.write_text(f'#!/bin/bash\nulimit -c 0\nexec {start} {interpreter} "$@"\n')
+    # Python finds its environment by the name that it was started with.
+    launcher.write_text(f'#!/bin/bash\nulimit -c 0\nexec {start} "$0" {interpreter} "$@"\n')
     launcher.chmod(0o755)
