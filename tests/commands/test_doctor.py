@@ -33,7 +33,7 @@ REQUIRES = {
     ],
 }
 PINS = f"'jax<={BRIDGE.newest_jax}' 'jaxlib<={BRIDGE.newest_jax}' jax-metal==0.1.1"
-CONFIG = "import types; config = types.SimpleNamespace(jax_platforms=None)\n"
+CONFIG = "import types; config = types.SimpleNamespace(values={}, jax_platforms=None)\n"
 
 
 @pytest.fixture
