@@ -1,6 +1,7 @@
 """Runs the unmodified programs of benchmarks/programs under metalsafe, checks their results and says what ran where.
 
-They need benchmarks/programs/requirements.txt. On a Mac each is also timed against the CPU alone.
+Each is compared with a run on the CPU alone, and on a Mac timed against it. They need one of that folder's
+requirements files.
 """
 
 import argparse
@@ -33,9 +34,8 @@ def _run(script: Path, options: list[str], **variables: str) -> tuple[float, dic
     return time.perf_counter() - begin, json.loads(run.stdout.splitlines()[-1])
 
 
-def _is_right(script: Path, results: dict[str, Any]) -> bool:
+def _is_right(script: Path, results: dict[str, Any], expected: dict[str, Any]) -> bool:
     tolerance = ast.literal_eval(re.findall(r"^TOLERANCE = (\{.*?\})", script.read_text(), re.M)[0])
-    expected = json.loads((FOLDER / "expected" / f"{script.stem}.json").read_text())
     return all(
         np.shape(results[name]) == np.shape(want) and np.allclose(results[name], want, **tolerance)
         for name, want in expected.items()
@@ -47,10 +47,11 @@ def _row(script: Path, emulator: list[str]) -> list[object]:
         report = Path(folder) / "report.json"
         seconds, results = _run(script, emulator, METALSAFE_REPORT=str(report), METALSAFE_CACHE_DIR=folder)
         stats = json.loads(report.read_text())
-    row = [f"`{script.stem}`", "right" if _is_right(script, results) else "WRONG", stats["gpu_segments"]]
+    cpu_seconds, expected = _run(script, ["--plain"], JAX_PLATFORMS="cpu")
+    row = [f"`{script.stem}`", "right" if _is_right(script, results, expected) else "WRONG", stats["gpu_segments"]]
     row += [stats["cpu_segments"], f"{stats['crossings']:,}", bytes_text(stats["bytes_crossed"])]
     row += [share_text(stats["gpu_share"])]
-    return [*row, f"{seconds / _run(script, ['--plain'], JAX_PLATFORMS='cpu')[0]:.2f}"] if ON_A_MAC else row
+    return [*row, f"{seconds / cpu_seconds:.2f}"] if ON_A_MAC else row
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Bayesian logistic regression with BlackJAX: window adaptation (dense mass matrix), then NUTS."""
 
+import inspect
 import json
 
 import blackjax
@@ -23,7 +24,8 @@ def log_posterior(position):
 
 
 warmup_key, sample_key = jax.random.split(jax.random.key(SEED))
-warmup = blackjax.window_adaptation(blackjax.nuts, log_posterior, is_mass_matrix_diagonal=False, progress_bar=True)
+bar = {"progress_bar": True} if "progress_bar" in inspect.signature(blackjax.window_adaptation).parameters else {}
+warmup = blackjax.window_adaptation(blackjax.nuts, log_posterior, is_mass_matrix_diagonal=False, **bar)
 (state, tuned), _ = warmup.run(warmup_key, {"weights": jnp.zeros(4)}, num_steps=600)
 kernel = blackjax.nuts(log_posterior, **tuned).step
 

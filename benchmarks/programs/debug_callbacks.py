@@ -16,10 +16,7 @@ history, alarms = [], []
 
 def bessel(order, x):
     return jax.pure_callback(
-        lambda v: scipy.special.jv(order, np.asarray(v)).astype(v.dtype),
-        jax.ShapeDtypeStruct(x.shape, x.dtype),
-        x,
-        vectorized=True,
+        lambda v: scipy.special.jv(order, np.asarray(v)).astype(v.dtype), jax.ShapeDtypeStruct(x.shape, x.dtype), x
     )
 
 
