@@ -1,9 +1,14 @@
 """Estimates the work of an operation from its shapes, since the plugins have no cost analysis."""
 
 import math
+from typing import Any
 
+from metalsafe.compat.jaxprs import inner_jaxprs, opened
+from metalsafe.ir.builder import new_op
+from metalsafe.ir.expansions import stored_type
 from metalsafe.ir.nodes import Op, Value
 from metalsafe.ir.passes import plainer_form
+from metalsafe.ir.reader import is_array
 
 UNKNOWN_TRIPS = 100  # taken for a while loop
 
@@ -52,6 +57,24 @@ def flops(op: Op) -> float:
     if op.name == "dynamic_update_slice" or op.name.startswith("scatter"):
         return float(op.inputs[1 if op.name == "dynamic_update_slice" else 2].size)
     return float(size if op.name in _WINDOWED else max([size, *(value.size for value in op.inputs)]))
+
+
+def unread_flops(jaxpr: Any) -> float:
+    """The work of a program that the engine does not read. What takes or gives other things than arrays has none."""
+    total = 0.0
+    for eqn in opened(jaxpr)[0].eqns:
+        avals = [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
+        inner = [unread_flops(body) for body in inner_jaxprs(eqn)]
+        op = new_op(eqn.primitive.name, eqn.primitive, eqn.params, [], [])
+        if op.name in ("while", "scan", "cond"):
+            total += sum(inner) / len(inner) if op.name == "cond" else sum(inner) * trips(op)
+            continue
+        total += sum(inner)
+        if all(map(is_array, avals[0] + avals[1])):
+            op.inputs, op.outputs = ([Value(*stored_type(aval)) for aval in side] for side in avals)
+            op.signature = avals  # so that nothing is traced, which may be what failed
+            total += flops(op)
+    return total
 
 
 def passes(op: Op) -> float:

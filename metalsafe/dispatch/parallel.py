@@ -7,6 +7,7 @@ import jax
 
 from metalsafe import settings
 from metalsafe.backend import hardware
+from metalsafe.backend.costs import unread_flops
 from metalsafe.backend.target import target_for
 from metalsafe.compat import marks
 from metalsafe.compat.jaxprs import inner_jaxprs, opened, side_effects
@@ -87,7 +88,7 @@ def _record_on_cpu(name: str, count: int, jaxpr: Any, gpu: Any) -> None:
     reason = Reason.of(Why.SETTING, setting="METALSAFE_PLACEMENT=cpu") if asked else None
     note = Note(name, current_place(), reason or Reason.of(Why.SEVERAL_DEVICES, count=count), asked)
     notices.announce([] if asked else [note], chosen.fallback)
-    _record(name, jaxpr, gpu, [note], 0)
+    _record(name, jaxpr, gpu, [note], count * unread_flops(jaxpr))
 
 
 def _record(name: str, jaxpr: Any, gpu: Any, notes: list[Note], flops: float) -> None:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from metalsafe.backend.costs import unread_flops
 from metalsafe.backend.findings import Findings
 from metalsafe.backend.target import Target, target_for
 from metalsafe.backend.transfers import Mover
@@ -151,5 +152,7 @@ def report_for(jaxpr: Any, name: str, gpu: Any) -> Report:
 
 
 def _unread(jaxpr: Any, name: str, reason: Reason, target: Target) -> Report:
-    stage = Stage("segment", "CPU", len(jaxpr.eqns), 0, 0, None, [Note(name, current_place(), reason)])
+    stage = Stage(
+        "segment", "CPU", len(jaxpr.eqns), unread_flops(jaxpr), 0, None, [Note(name, current_place(), reason)]
+    )
     return Report(name, target.profile.plugin.distribution, [stage])

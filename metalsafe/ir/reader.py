@@ -67,7 +67,7 @@ class Reader(Builder):
 
     def read(self, jaxpr: Any, *, pinned: bool = False) -> Block:
         avals = [*jaxpr.in_avals, *jaxpr.out_avals]
-        if mutates_inputs(jaxpr) or not all(map(_is_array, avals)):
+        if mutates_inputs(jaxpr) or not all(map(is_array, avals)):
             raise Unreadable("it takes or gives something other than arrays of a fixed shape")
         root = Site(None, None, False, True) if pinned else None
         inputs = [Value(*stored_type(aval)) for aval in jaxpr.in_avals]
@@ -92,7 +92,7 @@ class Reader(Builder):
         return [read(atom) for atom in jaxpr.outvars]
 
     def _constant(self, array: Any, aval: Any) -> Value:
-        if not _is_array(aval) or isinstance(array, jax.core.Tracer):
+        if not is_array(aval) or isinstance(array, jax.core.Tracer):
             raise Unreadable("it closes over something other than an array")
         shape, dtype = stored_type(aval)
         if aval.dtype == jax.dtypes.float0:
@@ -126,7 +126,7 @@ class Reader(Builder):
         if name == "check" and eqn.params["debug"]:
             return []
         avals = [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
-        if not all(map(_is_array, avals[0] + avals[1])):
+        if not all(map(is_array, avals[0] + avals[1])):
             raise Unreadable(f"{name} takes or gives something other than arrays of a fixed shape")
         if expanded := self._expansion(eqn, inputs, site):
             return self._inline(expanded, inputs, site, site.source.name_stack)
@@ -248,7 +248,7 @@ class Reader(Builder):
         return self._control(eqn, params, operands, [body], site)
 
 
-def _is_array(aval: Any) -> bool:
+def is_array(aval: Any) -> bool:
     return (
         type(aval) is ShapedArray
         and (isinstance(aval.dtype, np.dtype) or is_key(aval.dtype))

@@ -104,6 +104,18 @@ def test_what_vmap_would_change_runs_on_the_cpus_devices_with_a_warning(everywhe
     assert warning.reason == "it is spread over 4 devices, and there is one GPU"
 
 
+def test_the_work_on_the_cpus_devices_counts_in_the_statistics(everywhere):
+    def chain(x):
+        x = jax.pure_callback(np.sort, x, x)
+        return lax.cond(x[0, 0] < 9, lambda: x, lambda: lax.fori_loop(0, 10**6, lambda _, y: y @ x, x))
+
+    jax.pmap(chain)(floats(4, 100, 100))
+    now = metalsafe.stats()
+    (step,) = now["largest_programs"][0]["steps"]
+    assert step["device"] == "CPU" and now["gpu_share"] < 0.01
+    assert step["flops"] == pytest.approx(4 * 10**6 * 2 * 100**3 / 2, rel=0.05)  # a branch counts as half
+
+
 def test_callbacks_fire_as_often_and_the_function_is_traced_once(everywhere):
     seen, traces = [], []
 
