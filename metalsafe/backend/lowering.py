@@ -11,6 +11,7 @@ from metalsafe.backend.target import Target
 from metalsafe.compat.arrays import put
 from metalsafe.compat.lowering import lower_for, runner
 from metalsafe.ir.builder import new_op
+from metalsafe.ir.exports import with_exports_for_cpu
 from metalsafe.ir.nodes import Block, Op, Value, constant
 from metalsafe.ir.scans import ScansAsLoops
 from metalsafe.ir.writer import write
@@ -63,7 +64,7 @@ def _with_signed_boundary(block: Block) -> Block:
 
 def lower_for_cpu(block: Block, device: Any, name: str) -> Any:
     """A block with no results gets one, so that its side effects can be waited for."""
-    program = ScansAsLoops().run(block)
+    program = ScansAsLoops().run(with_exports_for_cpu(block))
     program.outputs = program.outputs or [constant(np.False_)]
     return lower_for(write(program), name, device)
 

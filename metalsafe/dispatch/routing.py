@@ -86,7 +86,10 @@ def _route(call: Call, target: Target) -> Any:
         call = dataclasses.replace(call, committed=True)
     exports = [op.params["exported"] for op in block.walk() if shuns_cpu(op)]
     for name in (exported.fun_name for exported in exports if not is_repaired(exported)):
-        warn(f"{name} was exported for the GPU unrepaired, so its results may be wrong. Export it under metalsafe")
+        warn(
+            f"{name} was exported for the GPU unrepaired, so its results may be wrong. "
+            "Export it under metalsafe, with fixed shapes"
+        )
     if call.is_export or exports or (target.measures_speed and call.device is None):
         target = target.favouring_gpu()  # only a whole GPU program can be exported, and it then runs only there
     elif target.measures_speed:

@@ -32,6 +32,15 @@ def test_an_exported_function_is_repaired(everywhere, placement):
         assert_equal(jax.jit(lambda x: exported.call(x) + 1)(X), on_plain_cpu(repaired, X) + 1)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_probe_can_check_a_function_that_was_exported_for_the_gpu(everywhere):
+    exported = jax.export.export(jax.jit(repaired))(X)
+    with metalsafe.configure(guard="probe"):
+        results = jax.jit(lambda xs: jax.lax.map(exported.call, xs))(np.stack([X, -X]))
+    assert results.devices() == {GPU}
+    assert_equal(results[1], on_plain_cpu(repaired, -X))
+
+
 def test_the_derivative_of_an_exported_function(everywhere):
     def function(x, n):
         return (jnp.sin(x) * n).sum()
