@@ -19,7 +19,8 @@ _FEW_ARRAYS, _FEW_BYTES = 4, 1 << 18  # copying these to the GPU on each call co
 class Fetching:
     """An observer that never ends. JAX's own copy would wait for the other device without letting Python run."""
 
-    def __init__(self, side: Side, target: Target, donated: Sequence[bool], sizes: Sequence[int]) -> None:
+    def __init__(self, side: Side, target: Target, donated: Sequence[bool], sizes: Sequence[int] = ()) -> None:
+        """Only the GPU's side needs the arguments' `sizes`."""
         self._target, self._donated, self._sizes = target, donated, sizes
         self._here, self._other = (target.cpu, target.gpu) if side == CPU else (target.gpu, target.cpu)
         self._copies: dict[int, tuple[weakref.ref[Any], Any]] = {}  # by position: the latest argument, and its copy
@@ -27,10 +28,11 @@ class Fetching:
     def is_needed(self, arguments: Sequence[Any]) -> bool:
         """Whether calls with arguments that are placed as these must stay out of JAX's C++ dispatch."""
         foreign = self._foreign(arguments)
-        is_little = len(foreign) <= _FEW_ARRAYS and sum(self._sizes[index] for index in foreign) <= _FEW_BYTES
         # The CPU's results arrive without Python's help, except beside a stand-in, which may slow them from Python.
-        arrive = self._other is self._target.cpu and not hardware.is_stand_in(self._target.gpu)
-        return bool(foreign) and not (is_little and arrive and not jax.config.jax_transfer_guard_device_to_device)
+        if not foreign or self._here is self._target.cpu or hardware.is_stand_in(self._target.gpu):
+            return bool(foreign)
+        is_little = len(foreign) <= _FEW_ARRAYS and sum(self._sizes[index] for index in foreign) <= _FEW_BYTES
+        return not is_little or bool(jax.config.jax_transfer_guard_device_to_device)
 
     def observe(self, held: Replaceable[Any], program: Any, run: Run, arguments: Sequence[Any]) -> Any:
         if not (foreign := self._foreign(arguments)):

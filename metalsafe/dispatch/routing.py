@@ -20,6 +20,7 @@ from metalsafe.dispatch import forms, pipeline
 from metalsafe.dispatch.call import Call, signature_of, signature_on
 from metalsafe.dispatch.choosing import Choosing
 from metalsafe.dispatch.executable import PlanLowering, Result
+from metalsafe.dispatch.on_cpu import OnCpu
 from metalsafe.dispatch.weighing import Weighing
 from metalsafe.errors import warn
 from metalsafe.fallbacks.planning import constants
@@ -37,7 +38,7 @@ from metalsafe.system.plugins import APPLE_PLATFORMS, JAX_METAL
 _assumed: list[Findings | None] = [None]
 
 
-# For each jaxpr, what its calls share wherever their uncommitted arguments are: a lowering, or a `Choosing`.
+# For each jaxpr, what its calls share wherever their uncommitted arguments are: a lowering, `OnCpu` or `Choosing`.
 _shared: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -75,7 +76,7 @@ def _for_apple_gpu(call: Call, target: Target) -> Any:
     if key not in known:
         known.setdefault(key, _route(call, target))
     found = known[key]
-    return found.lowering_for(call.arguments) if type(found) is Choosing else found
+    return found.lowering_for(call.arguments) if type(found) in (Choosing, OnCpu) else found
 
 
 def _route(call: Call, target: Target) -> Any:
@@ -102,7 +103,8 @@ def _route(call: Call, target: Target) -> Any:
         return Choosing(prepared, call)
     program = prepared.candidates.usual()
     pipeline.announce(prepared.report(program), target)
-    return forms.lowering_of(program, prepared.bound, call, signature_on(call, target))
+    lowering = forms.lowering_of(program, prepared.bound, call, signature_on(call, target))
+    return lowering if program.code or type(lowering) is PlanLowering else OnCpu(lowering, call, target)
 
 
 def _untouched_on_cpu(call: Call, target: Target, reason: Reason) -> Any:
@@ -110,7 +112,7 @@ def _untouched_on_cpu(call: Call, target: Target, reason: Reason) -> Any:
         return None
     lowering = forms.as_one_cpu_program(call, call.jaxpr, target.cpu)
     pipeline.announce(_unread(call.jaxpr, call.name, reason, target), target)
-    return lowering
+    return OnCpu(lowering, call, target).lowering_for(call.arguments)
 
 
 def _with_constants_hoisted(call: Call) -> Any:

@@ -80,6 +80,20 @@ def test_a_transfer_guard_stops_the_users_transfers_and_not_a_plans():
     assert_equal(result, on_plain_cpu(split, X))
 
 
+@pytest.mark.parametrize("placement", ["auto", "cpu", "fastest"])
+def test_a_cpu_programs_arguments_on_the_gpu_pass_a_transfer_guard(placement):
+    x = jax.jit(jnp.negative)(X)
+    with metalsafe.configure(placement=placement), enable_x64(True):
+        function = metalsafe.jit(lambda x: x.astype(np.float64) / 3)
+        results = [function(x), function(-X)]
+        compiled = function.lower(x).compile()
+        with jax.transfer_guard("disallow"):
+            results += [function(x), function(x), compiled(x)]
+    assert x.devices() == {GPU}
+    for result in results:
+        np.testing.assert_allclose(np.asarray(result), -X.astype(np.float64) / 3, rtol=1e-15)
+
+
 def test_float0_passes_jaxs_own_checks():
     with jax.enable_checks(True):
         gradient = jax.grad(lambda n, x: (x * n).sum(), argnums=(0, 1), allow_int=True)
