@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from metalsafe.backend.costs import unread_flops
 from metalsafe.backend.findings import Findings
 from metalsafe.backend.target import Target, target_for
 from metalsafe.backend.transfers import Mover
@@ -16,7 +15,7 @@ from metalsafe.compat.exports import is_repaired
 from metalsafe.compat.jaxprs import inner_jaxprs, of_arrays, opened
 from metalsafe.compat.meshes import has_explicit_axes
 from metalsafe.compat.names import Literal
-from metalsafe.dispatch import forms, pipeline
+from metalsafe.dispatch import forms, last_resort, pipeline
 from metalsafe.dispatch.call import Call, signature_of, signature_on
 from metalsafe.dispatch.choosing import Choosing
 from metalsafe.dispatch.executable import PlanLowering, Result
@@ -29,10 +28,8 @@ from metalsafe.fallbacks.running.measured_rates import measured
 from metalsafe.fallbacks.running.steps import CpuSegment
 from metalsafe.ir.exports import shuns_cpu
 from metalsafe.ir.reader import SeveralDevices, Unreadable
-from metalsafe.ir.source_lines import current_place
 from metalsafe.reasons import Reason, Why
 from metalsafe.reports.report import Report
-from metalsafe.reports.steps import Note, Stage
 from metalsafe.system.plugins import APPLE_PLATFORMS, JAX_METAL
 
 _assumed: list[Findings | None] = [None]
@@ -65,8 +62,7 @@ def lowering_for(call: Call) -> Any:
         reason = engine_failure(error, target) if target and not call.is_export else None
         if reason is None:
             raise
-    # If the program itself is at fault, this raises what CPU JAX raises.
-    return _untouched_on_cpu(call, target, reason) if target and reason else None
+    return last_resort.on_cpu(call, target, reason) if target and reason else None
 
 
 def _for_apple_gpu(call: Call, target: Target) -> Any:
@@ -107,14 +103,6 @@ def _route(call: Call, target: Target) -> Any:
     return lowering if program.code or type(lowering) is PlanLowering else OnCpu(lowering, call, target)
 
 
-def _untouched_on_cpu(call: Call, target: Target, reason: Reason) -> Any:
-    if call.device is None or call.is_export:
-        return None
-    lowering = forms.as_one_cpu_program(call, call.jaxpr, target.cpu)
-    pipeline.announce(_unread(call.jaxpr, call.name, reason, target), target)
-    return OnCpu(lowering, call, target).lowering_for(call.arguments)
-
-
 def _with_constants_hoisted(call: Call) -> Any:
     """On any other device, the only repair: huge embedded constants crash every backend."""
     if call.device is None or _constant_bytes(call.jaxpr) <= constants.EMBEDDED_BYTES:
@@ -146,7 +134,7 @@ def report_for(jaxpr: Any, name: str, gpu: Any) -> Report:
     try:
         block, _ = pipeline.read(of_arrays(jaxpr), platform)
     except Unreadable as problem:
-        return _unread(jaxpr, name, Reason.of(Why.UNREADABLE, problem=str(problem)), target)
+        return last_resort.report(jaxpr, name, Reason.of(Why.UNREADABLE, problem=str(problem)), target)
     except SeveralDevices:
         raise ValueError("this program is spread over several devices, so metalsafe leaves it to JAX") from None
     prepared = pipeline.prepare(block, measured(target) if target.measures_speed else target, name)
@@ -154,10 +142,3 @@ def report_for(jaxpr: Any, name: str, gpu: Any) -> Report:
         return prepared.report(prepared.candidates.usual())
     choice = Weighing(prepared).update_choice({})
     return prepared.report(prepared.candidates.program(choice.device), [choice] if len(choice.seconds) > 1 else [])
-
-
-def _unread(jaxpr: Any, name: str, reason: Reason, target: Target) -> Report:
-    stage = Stage(
-        "segment", "CPU", len(jaxpr.eqns), unread_flops(jaxpr), 0, None, [Note(name, current_place(), reason)]
-    )
-    return Report(name, target.profile.plugin.distribution, [stage])

@@ -10,6 +10,7 @@ from support.compare import CPU, GPU, assert_equal
 
 import metalsafe
 from metalsafe.compat.names import enable_x64
+from metalsafe.dispatch import routing
 from metalsafe.rewrites.samples import floats
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::metalsafe.FallbackWarning")]
@@ -106,7 +107,7 @@ def test_it_imports_no_jax_and_starts_no_backend_by_itself(tmp_path):
 
 @needs_emulator
 def test_without_an_apple_gpu_the_engine_is_not_even_loaded(tmp_path):
-    code = "import sys, jax.numpy as jnp; print(jnp.arange(3).sum(), 'metalsafe.engine' in sys.modules)"
+    code = f"import sys, jax.numpy as jnp; print(jnp.arange(3).sum(), {routing.__name__!r} in sys.modules)"
     assert python("-c", code, cwd=tmp_path, METALSAFE="1").stdout == "3 False\n"
     assert not (tmp_path / "store").exists()
 

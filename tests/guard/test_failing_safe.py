@@ -184,6 +184,27 @@ def test_a_failure_of_the_engine_asks_for_a_report(tmp_path, broken, function, o
     assert any("IndexError" in reason and "please report it" in reason for reason in run(tmp_path, code, **options))
 
 
+def test_a_failure_of_the_engine_in_a_program_that_names_the_gpu(tmp_path):
+    code = """
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        from metalsafe.emulator import device
+        from metalsafe.fallbacks.planning import candidates
+
+        shard_map = getattr(jax, "shard_map", None) or __import__("jax.experimental.shard_map", fromlist="_").shard_map
+        mesh, whole = Mesh(np.array(jax.devices()), ("x",)), PartitionSpec()
+        candidates.repair, before = lambda *_: [][0], len(device.compilations)
+        for program in (
+            lambda x: shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole)(x),
+            lambda x: jax.lax.with_sharding_constraint(function(x), NamedSharding(mesh, whole)),
+        ):
+            result = jax.jit(program)(x)
+            assert result.devices() == {jax.devices()[0]} and np.allclose(result, np.sin(x @ x), atol=1e-5)
+        assert {each.platform for each in device.compilations[before:]} == {"cpu"}
+        tell(result)
+    """
+    assert {"please report it" in reason for reason in run(tmp_path, code)} == {True}
+
+
 @pytest.mark.parametrize(("answer", "is_virtual"), [("1\n", True), ("0\n", False)])
 def test_the_selftest_says_that_a_virtual_macs_gpu_is_paravirtual(monkeypatch, answer, is_virtual):
     monkeypatch.setattr(subprocess, "run", lambda words, **_: subprocess.CompletedProcess(words, 0, answer))
