@@ -15,7 +15,7 @@ from metalsafe.fallbacks.running.steps import CpuSegment
 from metalsafe.ir.source_lines import current_place
 from metalsafe.reasons import Reason, Why
 from metalsafe.reports.report import Report
-from metalsafe.reports.steps import Note, Stage
+from metalsafe.reports.steps import Note
 
 # These may name the GPU, and JAX would then lower the whole program for it, or refuse the CPU.
 _NAMING_DEVICES = frozenset({"shard_map", "sharding_constraint", "device_put", "call_exported"})
@@ -26,7 +26,8 @@ def on_cpu(call: Call, target: Target, reason: Reason) -> Any:
     if call.device is None or call.is_export:
         return None
     needs_reading = reason.why is Why.ENGINE_FAILED and (call.committed or _may_name_devices(call.jaxpr))
-    if not (lowering := needs_reading and _as_plan(call, target)):
+    lowering = _as_plan(call, target) if needs_reading else None
+    if lowering is None:
         if call.device in devices.devices_named_in(call.jaxpr):
             return None  # the last check then warns that it has no repairs
         untouched = forms.as_one_cpu_program(call, call.jaxpr, target.cpu)
@@ -52,7 +53,4 @@ def _may_name_devices(jaxpr: Any) -> bool:
 
 
 def report(jaxpr: Any, name: str, reason: Reason, target: Target) -> Report:
-    stage = Stage(
-        "segment", "CPU", len(jaxpr.eqns), unread_flops(jaxpr), 0, None, [Note(name, current_place(), reason)]
-    )
-    return Report(name, target.profile.plugin.distribution, [stage])
+    return pipeline.unplanned_report(jaxpr, name, [Note(name, current_place(), reason)], unread_flops(jaxpr), target)

@@ -14,13 +14,12 @@ from metalsafe.compat.jaxprs import inner_jaxprs, opened, side_effects
 from metalsafe.compat.keys import is_key
 from metalsafe.compat.lowering import default_options, lower_with, placeholders
 from metalsafe.compat.pmaps import Spread, Way, cpu_devices
-from metalsafe.dispatch import routing
+from metalsafe.dispatch import pipeline, routing
 from metalsafe.ir.nodes import CALLBACKS
 from metalsafe.ir.source_lines import current_place
 from metalsafe.reasons import Reason, Why
-from metalsafe.reports import notices, stats
 from metalsafe.reports.report import Report
-from metalsafe.reports.steps import Note, Stage, fallbacks_in
+from metalsafe.reports.steps import Note, fallbacks_in
 
 # Under vmap these call the host another number of times, draw other bits or run other code.
 _CHANGED_BY_VMAP = frozenset({*CALLBACKS, "rng_bit_generator", "rng_uniform", "custom_vmap_call", "ffi_call"})
@@ -36,7 +35,6 @@ def way_for(spread: Spread) -> Way:
     if chosen.fallback == "error" or _prefers_gpu(report, spread):
         return Way.BATCHED
     notes = fallbacks_in(report.steps)  # with none, it moves for speed
-    notices.announce(notes, chosen.fallback)
     _record(name, spread.jaxpr, spread.gpu, notes, report.flops_on("GPU") + report.flops_on("CPU"))
     return Way.CPU_DEVICES
 
@@ -83,14 +81,12 @@ def _prefers_gpu(report: Report, spread: Spread) -> bool:
 
 
 def _record_on_cpu(name: str, count: int, jaxpr: Any, gpu: Any) -> None:
-    chosen = settings.current()
-    asked = chosen.placement == "cpu"
+    asked = settings.current().placement == "cpu"
     reason = Reason.of(Why.SETTING, setting="METALSAFE_PLACEMENT=cpu") if asked else None
     note = Note(name, current_place(), reason or Reason.of(Why.SEVERAL_DEVICES, count=count), asked)
-    notices.announce([] if asked else [note], chosen.fallback)
     _record(name, jaxpr, gpu, [note], count * unread_flops(jaxpr))
 
 
 def _record(name: str, jaxpr: Any, gpu: Any, notes: list[Note], flops: float) -> None:
-    plugin = target_for(gpu.platform, gpu).profile.plugin.distribution
-    stats.record(Report(name, plugin, [Stage("segment", "CPU", len(jaxpr.eqns), flops, 0, None, notes)]))
+    target = target_for(gpu.platform, gpu)
+    pipeline.announce(pipeline.unplanned_report(jaxpr, name, notes, flops, target), target)

@@ -17,7 +17,7 @@ from metalsafe.ir.reader import Reader
 from metalsafe.reports import notices, stats
 from metalsafe.reports.choices import Choice
 from metalsafe.reports.report import Report
-from metalsafe.reports.steps import fallbacks_in
+from metalsafe.reports.steps import Note, Stage, fallbacks_in
 from metalsafe.rewrites.registry import own_operations
 
 
@@ -51,6 +51,12 @@ def prepare(block: Block, target: Target, name: str, *, direct: bool = True, hoi
         Planner, name=name, announce=announce_later, has_effects=any(map(has_effects, block.ops))
     )
     return Prepared(name, Candidates(block, target, planner, direct=direct and not bound), bound)
+
+
+def unplanned_report(jaxpr: Any, name: str, notes: list[Note], flops: float, target: Target) -> Report:
+    """Of a program that goes to the CPU whole, without being planned."""
+    stage = Stage("segment", "CPU", len(jaxpr.eqns), flops, 0, None, notes)
+    return Report(name, target.profile.plugin.distribution, [stage])
 
 
 def announce(report: Report, target: Target) -> None:

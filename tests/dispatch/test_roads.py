@@ -1,6 +1,5 @@
 """Tripwires: each road from JAX to the GPU's compiler must arrive at metalsafe, and none may pass it in silence."""
 
-import importlib
 import inspect
 import warnings
 
@@ -11,6 +10,7 @@ import pytest
 from jax import lax
 from jax.experimental import checkify, io_callback
 from support.compare import CPU, GPU, programs_compiled
+from support.mapping import shard_map
 
 import metalsafe
 from metalsafe.compat import names, patches
@@ -41,7 +41,6 @@ def under(context, function):
 
 
 def shard_mapped(function):
-    shard_map = getattr(jax, "shard_map", None) or importlib.import_module("jax.experimental.shard_map").shard_map
     whole = jax.sharding.PartitionSpec()
     return shard_map(function, mesh=jax.sharding.Mesh([GPU], "x"), in_specs=whole, out_specs=whole)
 

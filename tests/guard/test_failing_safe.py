@@ -189,8 +189,8 @@ def test_a_failure_of_the_engine_in_a_program_that_names_the_gpu(tmp_path):
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
         from metalsafe.emulator import device
         from metalsafe.fallbacks.planning import candidates
+        from support.mapping import shard_map
 
-        shard_map = getattr(jax, "shard_map", None) or __import__("jax.experimental.shard_map", fromlist="_").shard_map
         mesh, whole = Mesh(np.array(jax.devices()), ("x",)), PartitionSpec()
         candidates.repair, before = lambda *_: [][0], len(device.compilations)
         for program in (

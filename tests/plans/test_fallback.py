@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support.children import run_on_gpu, write_script
 from support.compare import CPU, GPU, assert_equal, assert_same, assert_same_on_gpu, on_plain_cpu, plan_of
+from support.mapping import shard_map
 
 import metalsafe
 from metalsafe.compat.names import enable_x64
@@ -126,8 +127,6 @@ def test_a_primitive_that_no_backend_has_fails_as_on_the_cpu(guard):
 
 
 def test_one_device_meshes_and_their_collectives():
-    shard_map = getattr(jax, "shard_map", None) or __import__("jax.experimental.shard_map", fromlist=["_"]).shard_map
-
     def collectives(x):
         gathered = lax.all_gather(x, "i").sum(0) + lax.ppermute(x, "i", [(0, 0)]) + lax.axis_index("i")
         return lax.psum(gathered, "i") * (jnp.arange(3) < 2) + lax.pmax(x, "i") + lax.pmean(x, "i")
