@@ -47,16 +47,19 @@ def marked(store: Store, program: str, activity: str) -> Iterator[None]:
             os.rename(draft, path)  # only now, so that nobody finds it unlocked
         yield
     finally:
-        _remove(draft)
-        _release(path)
+        try:
+            _release(path)
+        finally:
+            _release(path)  # finishes what a Ctrl-C has cut short
+            _remove(draft)
 
 
 def _release(path: str) -> None:
     with _lock:
-        if (descriptor := _own.pop(path, None)) is not None:
+        if path in _own:
             _remove(path)
-            last_words.write_to(next(iter(_own.values()), None))
-            os.close(descriptor)
+            last_words.write_to(next((_own[other] for other in _own if other != path), None))
+            os.close(_own.pop(path))
 
 
 def deaths(store: Store) -> list[Death]:

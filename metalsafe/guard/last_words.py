@@ -2,12 +2,15 @@
 
 A handler in Python would not run inside a long call, nor after a crash. Those of `faulthandler` are in C: they write a
 traceback, and then let the signal do what it would have done. Only signals that nobody handles are taken.
+They write one thread's traceback only, since reading that of a running thread often crashes.
 """
 
+import contextlib
 import ctypes
 import enum
 import faulthandler
 import signal
+from collections.abc import Iterator
 
 _STOPS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
@@ -16,7 +19,7 @@ _CRASH_HEADING = b"Fatal Python error"  # faulthandler begins so for a crash onl
 # `signal.getsignal` does not know of handlers that were installed from C.
 _handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
-_taken: dict[int, int] = {}  # our handler for each signal
+_taken: dict[int, int | None] = {}  # our handler for each signal, or None while it is being installed
 
 
 class Ending(enum.Enum):
@@ -34,18 +37,33 @@ def write_to(descriptor: int | None) -> None:
     _give_back()
     if descriptor is None:
         return
-    free = [number for number in _STOPS if not _handler_of(number)]
-    for number in free:
+    # Each is noted before it is taken. A handler that a Ctrl-C left behind would write into somebody else's file.
+    _taken.update({number: None for number in _STOPS if not _handler_of(number)})
+    for number in _taken:
         faulthandler.register(number, descriptor, all_threads=False, chain=True)
     if not faulthandler.is_enabled() and not any(map(_handler_of, _CRASHES)):
+        _taken.update(dict.fromkeys(_CRASHES))
         faulthandler.enable(descriptor, all_threads=False)
-        free += _CRASHES
-    _taken.update({number: _handler_of(number) for number in free})
+    _taken.update({number: _handler_of(number) for number in _taken})
+
+
+@contextlib.contextmanager
+def stops_elsewhere() -> Iterator[None]:
+    """Keeps stops from this thread and from those that it starts, since one that is not Python's writes nothing.
+
+    On Linux a thread that is just starting takes any signal that waits for the process. Child processes inherit this
+    setting too, so none of the user's code may run under it.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _give_back() -> None:
     # faulthandler restores what it found, also over a handler that the user has installed since.
-    theirs = {number: now for number, ours in _taken.items() if (now := _handler_of(number)) != ours}
+    theirs = {number: now for number, ours in _taken.items() if ours and (now := _handler_of(number)) != ours}
     for number in _taken.keys() & _STOPS:
         faulthandler.unregister(number)
     if signal.SIGSEGV in _taken:

@@ -4,14 +4,18 @@ Python runs handlers only in the main thread, and only between its own instructi
 """
 
 import atexit
+import contextlib
 import contextvars
+import functools
+import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from metalsafe.compat.threads import current_options, under_options
 
 T = TypeVar("T")
+Jobs = queue.SimpleQueue[Callable[[], None]]
 _WAKE_SECONDS = 0.1  # a signal that the system gave to another thread does not end a wait
 _GRACE_SECONDS = 1.0
 _last_abandoned = threading.Event()
@@ -19,10 +23,33 @@ _last_abandoned.set()
 
 
 def interruptibly(call: Callable[[], T]) -> T:
+    with caller() as make:
+        return make(call)
+
+
+@contextlib.contextmanager
+def caller() -> Iterator[Callable[[Callable[[], T]], T]]:
+    """Starts the thread, and gives the function that has it make one call."""
+    jobs: Jobs = queue.SimpleQueue()
+    try:
+        yield functools.partial(_wait_for, jobs) if _start(jobs) else lambda call: call()
+    finally:
+        jobs.put(lambda: None)  # ends a thread that got no call
+
+
+def _start(jobs: Jobs) -> bool:
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    try:
+        threading.Thread(target=lambda: jobs.get()(), name="metalsafe", daemon=True).start()
+    except RuntimeError:  # no new thread is to be had, as when Python is exiting
+        return False
+    return True
+
+
+def _wait_for(jobs: Jobs, call: Callable[[], T]) -> T:
     """JAX cannot cancel a call, so after an interruption it goes on unseen until it ends or the process does."""
     global _last_abandoned
-    if threading.current_thread() is not threading.main_thread():
-        return call()
     options, done = current_options(), threading.Event()
     results: list[Any] = []
     errors: list[BaseException] = []
@@ -36,10 +63,7 @@ def interruptibly(call: Callable[[], T]) -> T:
         done.set()
 
     try:
-        try:
-            threading.Thread(target=contextvars.copy_context().run, args=(work,), name="metalsafe", daemon=True).start()
-        except RuntimeError:  # no new thread is to be had, as when Python is exiting
-            work()
+        jobs.put(functools.partial(contextvars.copy_context().run, work))
         while not done.wait(_WAKE_SECONDS):
             pass
     except BaseException:

@@ -10,9 +10,8 @@ import jax
 
 from metalsafe.backend.lowering import GpuCode
 from metalsafe.errors import FallbackError, RuleError, first_line
-from metalsafe.guard import crash_marks, probation, released, suspicions, verdicts
+from metalsafe.guard import crash_marks, last_words, probation, released, suspicions, verdicts, waiting
 from metalsafe.guard.verdicts import fingerprint
-from metalsafe.guard.waiting import interruptibly
 from metalsafe.ir.nodes import Op
 from metalsafe.reasons import Reason, Why
 from metalsafe.system.store import Store
@@ -53,7 +52,8 @@ class Watch:
 
     def compile(self, compile_here: Callable[[], T]) -> T:
         self._hearing = self._hearing_if_in_doubt()
-        return self._watched("compile", compile_here, None)
+        # XLA starts threads as it compiles, and runs no callback then.
+        return self._watched("compile", last_words.stops_elsewhere()(compile_here), None)
 
     def first_run(self, run: Callable[[], T], arguments: Callable[[], list[Any]]) -> T:
         """`arguments` gives the inputs of the code's block as NumPy arrays."""
@@ -81,7 +81,8 @@ class Watch:
                 self._avoid = self._failing_safe(lambda: hearing.hold(fetch))
         if self._avoid:
             raise Rerouted(self._avoid)
-        with crash_marks.marked(store, fingerprint(code), activity):
+        # The thread comes first: while it starts, a stop goes to one of XLA's threads, which cannot write in the mark.
+        with waiting.caller() as interruptibly, crash_marks.marked(store, fingerprint(code), activity):
             start = time.monotonic()
             try:
                 return interruptibly(action)

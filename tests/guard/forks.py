@@ -49,10 +49,12 @@ class Forked:
         self.wait_until(lambda: list(self._store.glob(f"**/marks/*.{activity}.*")))
 
     def stop(self, number):
-        os.kill(self._process.pid, number)
-        self._process.join(2)
-        if self._process.is_alive() and "Exception ignored" in self.stderr:
-            os.kill(self._process.pid, number)  # Python loses a Ctrl-C that lands in JAX's garbage collection hook
+        # JAX loses a Ctrl-C that lands in its garbage collection hook or in MLIR's imports, so people press it again.
+        for _ in range(5 if number == signal.SIGINT else 1):
+            os.kill(self._process.pid, number)
+            self._process.join(3)
+            if not self._process.is_alive():
+                break
         return self.wait(60)
 
     def wait(self, seconds=600):

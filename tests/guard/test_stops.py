@@ -63,6 +63,75 @@ def test_a_stop_inside_a_first_run_leaves_nothing(tmp_path, how):
     assert not [path for path in tmp_path.glob("store/**/*") if path.is_file()]
 
 
+@pytest.mark.parametrize("starts_before", [0, 1], ids=["compile", "run"])
+def test_a_stop_while_a_thread_starts_is_no_kill(tmp_path, starts_before):
+    """The C library blocks signals while it starts a thread, so the system gives them to one of XLA's."""
+    code = f"""
+    def stopped(thread):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+    jax.devices()
+    starts = iter([threading.Thread.start] * {starts_before} + [stopped])
+    threading.Thread.start = lambda thread: next(starts)(thread)
+    loop(0, {ENDLESS})"""
+    assert start(tmp_path, code).wait().returncode == -signal.SIGTERM
+    assert start(tmp_path, "loop(0, 10); tell()").wait().result == {"moved": [], "probed": 0}
+
+
+def test_the_compilers_threads_take_no_stop_and_a_callback_does(tmp_path):
+    """Threads and processes inherit the signal mask, and it must be possible to stop one that a callback starts."""
+    code = """
+    blocked = {}
+    def look(place):
+        blocked.setdefault(place, set()).add(signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []))
+    def listen(event, *_, **__):
+        if "backend_compile" in event:
+            look("compile")
+    x = np.ones((500, 500), np.float32)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda x: jnp.cos(x) @ x)(x)
+    compiling = blocked.pop("compile")  # later, the CPU's segments compile too
+    noisy = jax.jit(lambda x: jax.debug.callback(lambda _: look("callback"), jnp.cos(x) @ x))
+    for _ in range(3):
+        noisy(x)
+    jax.effects_barrier()
+    look("after")
+    print(json.dumps([list(compiling), list(blocked["callback"]), list(blocked["after"])]))"""
+    assert start(tmp_path, code).wait().result == [[True], [False], [False]]
+
+
+def test_ctrl_c_at_any_step_of_marking_leaves_nothing(tmp_path):
+    """Python looks for signals when a function starts and when one in C returns. Each such step is interrupted."""
+    code = """
+    import faulthandler, itertools, pathlib, types
+    from metalsafe.guard import crash_marks
+    store = types.SimpleNamespace(folder="store", tolerating=lambda _: threading.Lock())
+
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and next(steps) == 0:
+            raise KeyboardInterrupt
+
+    left = []
+    for step in itertools.count():
+        steps = itertools.count(step, -1)
+        try:
+            sys.setprofile(interrupt)
+            with crash_marks.marked(store, "p", "run"):
+                pass
+            sys.setprofile(None)
+            if next(steps) >= 0:
+                break
+        except KeyboardInterrupt:
+            pass
+        handled = faulthandler.is_enabled() or faulthandler.unregister(signal.SIGTERM)
+        if handled or [*pathlib.Path("store").glob("marks/*")]:
+            left.append(step)
+    print(json.dumps({"steps": step, "left": left}))"""
+    result = start(tmp_path, code).wait().result
+    assert result["left"] == [] and result["steps"] > 20
+
+
 def test_ctrl_c_ends_a_whole_python_inside_a_first_run(tmp_path):
     """A fork skips the end of the interpreter, where JAX might wait for the run."""
     code = f"""from metalsafe.emulator import device; device.install(depth="nothing")
