@@ -1,5 +1,6 @@
 """Turns a program that changes a `jax.Ref` into a pure one, which the engine can read, and writes its results back."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,13 +15,16 @@ _AbstractRef = names.find("state.types:AbstractRef", optional=True)
 _InnerEffect = names.find("core:InternalMutableArrayEffect", optional=True)
 _discharge = names.find("interpreters.pxla:_discharge_refs", optional=True)
 _LISTED = ("in_shardings", "in_layouts", "donated_invars", "out_shardings", "out_layouts")  # one item for each array
+_searched: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()  # each call of a plan asks
 
 
 def are_in(jaxpr: Any) -> bool:
     if not (_Ref and _discharge and _InnerEffect):
         return False
-    has_effect = any(isinstance(effect, names.InputEffect | _InnerEffect) for effect in jaxpr.effects)
-    return has_effect or any(isinstance(aval, _AbstractRef) for aval in jaxpr.in_avals)
+    if (found := _searched.get(jaxpr)) is None:
+        has_effect = any(isinstance(effect, names.InputEffect | _InnerEffect) for effect in jaxpr.effects)
+        found = _searched[jaxpr] = has_effect or any(isinstance(aval, _AbstractRef) for aval in jaxpr.in_avals)
+    return found
 
 
 def lower_as_pure(hook: LoweringHook, arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any:

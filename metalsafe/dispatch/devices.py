@@ -10,7 +10,7 @@ from metalsafe import settings
 from metalsafe.backend import hardware
 from metalsafe.compat.arrays import context_mesh, devices_of, is_device_option, is_of_one_device, placement_of
 from metalsafe.compat.meshes import mesh_in
-from metalsafe.compat.names import default_device, intermediate_shardings
+from metalsafe.compat.names import UNSPECIFIED, default_device, intermediate_shardings
 from metalsafe.compat.pmaps import is_from_pmap
 from metalsafe.system.plugins import APPLE_PLATFORMS
 
@@ -20,26 +20,29 @@ _EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_
 
 def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple[Any, str, bool] | None:
     """The device and platform that the user wants, and whether that commits the results. None for several."""
-    explicit, mesh = (*options["in_shardings"], *options["out_shardings"]), devices_of(context_mesh(options))
-    named = set(mesh)
-    for sharding, aval in zip(explicit, (*jaxpr.in_avals, *jaxpr.out_avals)):
-        # Under the GPU's mesh, a library may ask for the sharding of an array that had to stay on the CPU.
-        if not ((mesh or mesh_in(aval)) and _is_displaced(aval, sharding)):
-            named.update(devices_of(sharding))
-    overrides = any(map(is_device_option, explicit)) if named else False
+    # Every call of a plan comes through here, so an array with nothing special about it must cost little.
+    default, mesh = default_device(), devices_of(context_mesh(options))
+    gpu = default if default.platform in APPLE_PLATFORMS else None
+    explicit, named, overrides = (*options["in_shardings"], *options["out_shardings"]), set(mesh), False
+    if explicit.count(UNSPECIFIED) < len(explicit):
+        for sharding, aval in zip(explicit, (*jaxpr.in_avals, *jaxpr.out_avals)):
+            # Under the GPU's mesh, a library may ask for the sharding of an array that had to stay on the CPU.
+            if not ((mesh or mesh_in(aval)) and _is_displaced(aval, sharding, gpu)):
+                named.update(devices_of(sharding))
+        overrides = bool(named) and any(map(is_device_option, explicit))
     for argument, aval in () if overrides else zip(arguments, jaxpr.in_avals):
         sharding, committed = placement_of(argument)
-        if _is_displaced(aval, sharding):
+        if _is_displaced(aval, sharding, gpu):
             # It says nothing of where the user wants the work, unless its type is of the GPU's mesh.
-            named.update([apple_default()] if mesh_in(aval) and apple_default() else [])
+            named.update([gpu] if gpu and mesh_in(aval) else [])
         elif committed and not is_from_pmap(sharding):
             named.update(devices_of(sharding))
-    if not named and not apple_default():  # a line inside the program may still ask for the GPU
+    if not named and not gpu:  # a line inside the program may still ask for the GPU
         named = {device for device in devices_named_in(jaxpr) if device.platform in APPLE_PLATFORMS}
     platforms = options["lowering_platforms"]
     if len(named) > 1 or len(platforms or ()) > 1:
         return None
-    device = next(iter(named)) if named else default_device()
+    device = next(iter(named)) if named else default
     if platforms and platforms[0] != device.platform:
         return None, platforms[0], False
     if getattr(options["lowering_parameters"], "for_export", False) and device.platform not in APPLE_PLATFORMS:
@@ -47,10 +50,10 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
     return device, device.platform, bool(named)
 
 
-def _is_displaced(aval: Any, sharding: Any) -> bool:
+def _is_displaced(aval: Any, sharding: Any, gpu: Any) -> bool:
     """Whether an array of this type is where it is only because the GPU's programs cannot hold it."""
     dtype = getattr(aval, "dtype", None)
-    return is_of_one_device(sharding) and must_leave(dtype, apple_default() or devices_of(sharding)[0])
+    return dtype not in _EVERYWHERE and is_of_one_device(sharding) and must_leave(dtype, gpu or devices_of(sharding)[0])
 
 
 def devices_named_in(jaxpr: Any) -> Iterator[Any]:
