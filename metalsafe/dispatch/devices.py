@@ -21,15 +21,14 @@ _EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_
 def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple[Any, str, bool] | None:
     """The device and platform that the user wants, and whether that commits the results. None for several."""
     # Every call of a plan comes through here, so an array with nothing special about it must cost little.
-    default, mesh = default_device(), devices_of(context_mesh(options))
-    gpu = default if default.platform in APPLE_PLATFORMS else None
-    explicit, named, overrides = (*options["in_shardings"], *options["out_shardings"]), set(mesh), False
+    explicit, mesh = (*options["in_shardings"], *options["out_shardings"]), devices_of(context_mesh(options))
+    named, gpu = set(mesh), apple_default()
     if explicit.count(UNSPECIFIED) < len(explicit):
         for sharding, aval in zip(explicit, (*jaxpr.in_avals, *jaxpr.out_avals)):
             # Under the GPU's mesh, a library may ask for the sharding of an array that had to stay on the CPU.
             if not ((mesh or mesh_in(aval)) and _is_displaced(aval, sharding, gpu)):
                 named.update(devices_of(sharding))
-        overrides = bool(named) and any(map(is_device_option, explicit))
+    overrides = bool(named) and any(map(is_device_option, explicit))
     for argument, aval in () if overrides else zip(arguments, jaxpr.in_avals):
         sharding, committed = placement_of(argument)
         if _is_displaced(aval, sharding, gpu):
@@ -42,7 +41,7 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
     platforms = options["lowering_platforms"]
     if len(named) > 1 or len(platforms or ()) > 1:
         return None
-    device = next(iter(named)) if named else default
+    device = next(iter(named)) if named else gpu or default_device()
     if platforms and platforms[0] != device.platform:
         return None, platforms[0], False
     if getattr(options["lowering_parameters"], "for_export", False) and device.platform not in APPLE_PLATFORMS:
@@ -53,7 +52,7 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
 def _is_displaced(aval: Any, sharding: Any, gpu: Any) -> bool:
     """Whether an array of this type is where it is only because the GPU's programs cannot hold it."""
     dtype = getattr(aval, "dtype", None)
-    return dtype not in _EVERYWHERE and is_of_one_device(sharding) and must_leave(dtype, gpu or devices_of(sharding)[0])
+    return is_of_one_device(sharding) and must_leave(dtype, gpu or devices_of(sharding)[0])
 
 
 def devices_named_in(jaxpr: Any) -> Iterator[Any]:
