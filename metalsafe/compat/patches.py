@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import _metalsafe_boot
 from metalsafe.compat import bridging, names, pmaps, shortcut, wrappers
 from metalsafe.compat.provenance import Origin
 
@@ -46,13 +45,6 @@ PATCHES = {
         pmaps.as_shard_map,
         "Finds those devices on later JAX.",
         optional=True,
-    ),
-    "numpyro_chains": Patch(
-        "infer.mcmc:local_device_count",
-        pmaps.chains_in_numpyro,
-        "Lets NumPyro count the CPU's devices. It would see one GPU, and draw its chains one after another.",
-        optional=True,
-        package="numpyro",
     ),
     "backend_start": Patch(
         "xla_bridge:_init_backend",
@@ -157,15 +149,10 @@ PATCHES = {
 
 
 def apply(name: str, *hooks: Any) -> None:
-    """A patch of another library waits until the user imports that."""
-    patch = PATCHES[name]
-    if patch.package == Patch.package:
-        _replace(patch, hooks)
-    else:
-        _metalsafe_boot.after_importing(patch.package, lambda: _replace(patch, hooks))
+    replace(PATCHES[name], hooks)
 
 
-def _replace(patch: Patch, hooks: tuple[Any, ...]) -> None:
+def replace(patch: Patch, hooks: tuple[Any, ...]) -> None:
     original = names.find(patch.target, optional=True, package=patch.package)
     if original is None and patch.optional:
         return

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from metalsafe import changes, settings
-from metalsafe.compat import marks, patches, pmaps, references, shortcut
+from metalsafe.compat import adapters, marks, patches, pmaps, references, shortcut
 from metalsafe.compat.arrays import placement_of
 from metalsafe.compat.names import MISSING, backends_are_initialized
 from metalsafe.compat.provenance import Origin
@@ -55,7 +55,7 @@ def _patch() -> None:
     patches.apply("any_lowering", _lower)
     patches.apply("pmap", _lower, _way_for)
     patches.apply("pmap_devices", _way_for)
-    patches.apply("numpyro_chains", lambda: _enabled)
+    adapters.apply_all(lambda: _enabled)
     patches.apply("backend_start", _watch_compilers)
     patches.apply("dlpack")
     patches.apply("dlpack_device")

@@ -12,7 +12,7 @@ _FILES = (
     "empty", "many_axes", "huge_arrays", "macos_27", "bool_updates", "control_flow", "linalg", "constants", "shapes",
     "slices", "indexing", "scatters", "integer_scatters", "dots", "large_products", "convolutions",
     "large_convolutions", "windows", "window_gradients", "reductions", "order", "random", "bits", "casts", "newer_jax",
-    "elementwise", "nans",
+    "elementwise", "nans", "maintained",
 )  # fmt: skip
 
 importlib.import_module("metalsafe.rewrites.carriers.order")

@@ -1,0 +1,1 @@
+"""Rules for the wrong values of the maintained plugins."""
