@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-ON, OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off", "none")
+ON, OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "none")
 
 
 def _switch() -> str:
@@ -19,13 +19,18 @@ def _switch() -> str:
 
 def switch_is_on() -> bool:
     value = _switch()
-    if value not in ON + OFF:
+    if value and value not in ON + OFF:
         raise ValueError(f"METALSAFE={os.environ['METALSAFE']!r} is not valid: use 1 for on or 0 for off")
     return value in ON
 
 
+def switch_is_off() -> bool:
+    """Whether the user has asked for the bare plugin. An unset variable is neither on nor off."""
+    return _switch() in OFF
+
+
 def start() -> None:
-    if _switch() not in OFF:
+    if _switch() and not switch_is_off():
         after_importing_jax(_enable)
 
 

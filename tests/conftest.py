@@ -24,6 +24,7 @@ import metalsafe  # noqa: E402
 from metalsafe.ir import verifier  # noqa: E402
 
 verifier.AFTER_EVERY_PASS.append(verifier.verify)
+metalsafe.disable()  # so that a test can make its inputs uncounted, and meet the bare plugin; see `everywhere`
 
 
 def pytest_configure(config):

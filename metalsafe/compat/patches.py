@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from metalsafe.compat import bridging, names, pmaps, shortcut, wrappers
+from metalsafe.compat import bridging, names, pmaps, wrappers
 from metalsafe.compat.provenance import Origin
 
 
@@ -91,12 +91,6 @@ PATCHES = {
         "dispatch:_device_put_impl",
         wrappers.device_put,
         "Keeps an array of a type that the GPU lacks on the CPU.",
-    ),
-    "shorten_calls": Patch(
-        "pjit:_python_pjit_helper",
-        shortcut.shortened,
-        "Sends a repeated call of a plan straight to it, since JAX's Python dispatch costs as much as a small plan.",
-        optional=True,
     ),
     "restart": Patch(
         "xla_bridge:_init_backend",

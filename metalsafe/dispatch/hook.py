@@ -1,8 +1,9 @@
-"""Steps between JAX and its compiler, for marked functions or for all. It is reached only on a cache miss."""
+"""Steps between JAX and its compiler. It is reached only on a cache miss."""
 
 import contextlib
 import contextvars
 import functools
+import os
 import sys
 import threading
 import weakref
@@ -11,8 +12,9 @@ from typing import Any
 
 import jax
 
+import _metalsafe_boot
 from metalsafe import changes, settings
-from metalsafe.compat import adapters, marks, patches, pmaps, references, shortcut
+from metalsafe.compat import adapters, marks, patches, pmaps, references
 from metalsafe.compat.arrays import placement_of
 from metalsafe.compat.names import MISSING, backends_are_initialized
 from metalsafe.compat.provenance import Origin
@@ -28,6 +30,7 @@ _lowerings: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDi
 
 
 def install() -> None:
+    """Every interface starts here, and so turns metalsafe on for all of JAX, unless the user has turned it off."""
     global _installed
     startup.check_installation()
     arrange_report()
@@ -35,6 +38,7 @@ def install() -> None:
         if not _installed:
             _installed = True
             _patch()
+            _switch(not _metalsafe_boot.switch_is_off())
 
 
 def arrange_report() -> None:
@@ -60,7 +64,6 @@ def _patch() -> None:
     patches.apply("dlpack")
     patches.apply("dlpack_device")
     patches.apply("device_put", _device_for)
-    patches.apply("shorten_calls", lambda executable: getattr(type(executable), "is_plan", False))
     patches.apply("restart", {plugin.platform for plugin in plugins if plugin.crashes_on_restart}, _forget_lowerings)
     patches.apply("memory_analysis", {plugin.platform for plugin in plugins if plugin.crashes_on_memory_analysis})
 
@@ -74,7 +77,7 @@ def _watch_compilers() -> None:
 
 @contextlib.contextmanager
 def covering_eager_operations() -> Iterator[None]:
-    """While a marked function is traced, what it computes at once, as in `ensure_compile_time_eval`, is ours too."""
+    """After `disable`, what a marked function computes while it is traced is still ours."""
     gpu = None if _enabled or MISSING else devices.apple_default()
     token = _tracing.set(True)
     try:
@@ -86,18 +89,19 @@ def covering_eager_operations() -> Iterator[None]:
 
 
 def enable() -> None:
-    """Sends all of JAX through metalsafe, eager operations included, as METALSAFE=1 does."""
+    """Sends all of JAX through metalsafe, here and in child processes, as METALSAFE=1 does."""
     install()
     _switch(True)
 
 
 def disable() -> None:
-    """Undoes `enable`. `metalsafe.jit` and `metalsafe.scan` still work."""
+    """Leaves JAX to the bare plugin until `enable`. `metalsafe.jit` and `metalsafe.scan` still work."""
     _switch(False)
 
 
 def _switch(on: bool) -> None:
     global _enabled
+    os.environ["METALSAFE"] = str(int(on))  # for child processes, and for `install`
     if on != _enabled:
         _enabled = on
         forget_programs()
@@ -112,7 +116,6 @@ def forget_programs() -> None:
 
 def _forget_lowerings() -> None:
     _lowerings.clear()
-    shortcut.forget_plans()
     if "metalsafe.backend.target" in sys.modules:
         sys.modules["metalsafe.backend.target"].forget_targets()
 

@@ -197,3 +197,34 @@ def test_jax_metals_client_outlives_clear_backends(tmp_path):
     )
     run = run_on_gpu(script, cwd=tmp_path)
     assert run.stdout == "[2.0, 2.0] [2.0, 2.0] True\n", run.stderr
+
+
+@needs_emulator
+@pytest.mark.parametrize("use", ["jit(abs)", "scan(lambda c, _: (c, c), 0, length=1)", "enable()"])
+def test_any_interface_covers_all_of_jax_and_spawned_children(tmp_path, use):
+    script = write_script(
+        tmp_path,
+        f"""
+        import multiprocessing, jax
+
+        def count(number):
+            print(jax.lax.population_count(number), jax.default_backend(), flush=True)
+
+        if __name__ == "__main__":
+            import metalsafe
+            metalsafe.{use}
+            count(7)
+            if {use == "jit(abs)"}:
+                child = multiprocessing.get_context("spawn").Process(target=count, args=(255,))
+                child.start(), child.join()
+        """,
+    )
+    run = python("-m", "metalsafe.emulator", script, cwd=tmp_path)
+    assert run.stdout == "3 METAL\n" + "8 METAL\n" * (use == "jit(abs)"), run.stderr
+
+
+@needs_emulator
+def test_the_decorator_does_not_undo_disable():
+    assert metalsafe.jit(lambda x: lax.population_count(x))(BITS).tolist() == [[3, 1, 8]]
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        lax.population_count(BITS)
