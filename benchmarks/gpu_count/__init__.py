@@ -1,0 +1,1 @@
+"""The model and the programs of `benchmarks.gpu_code`."""
