@@ -32,6 +32,13 @@ def split_axis(x: Any, axis: int, count: int) -> Any:
     return x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :])
 
 
+def stacked_pair(x: Any, y: Any, axis: int) -> Any:
+    """`stack([x, y], axis)` as a select, which fuses with the arithmetic before it where a concatenation would copy."""
+    shape = (*x.shape[:axis], 2, *x.shape[axis:])
+    x, y = (lax.broadcast_in_dim(z, shape, other_axes(len(shape), [axis])) for z in (x, y))
+    return lax.select(lax.broadcast_in_dim(np.array([True, False]), shape, [axis]), x, y)
+
+
 def strided(x: Any, axis: int, start: int, count: int, stride: int = 1) -> Any:
     return lax.slice_in_dim(x, start, start + (count - 1) * stride + 1, stride, axis)
 

@@ -84,6 +84,7 @@ _ON_PAIRS: dict[str, Function] = {
     "reduce_min": partial(_reduce_extreme, largest=False),
     "dot_general": products.bilinear,
     "conv_general_dilated": products.bilinear,
+    "fft": fft.transform,
     "sort": indexing.sort,
     "gather": indexing.gather,
     "scatter": indexing.scatter_set,
@@ -112,7 +113,6 @@ _ON_WHOLES: dict[str, Function] = {
     "reduce_window": reducing.window,
     "reduce_window_max": partial(reducing.pool, "max", -np.inf),
     "reduce_window_min": partial(reducing.pool, "min", np.inf),
-    "fft": fft.transform,
     **batched.ALGORITHMS,
 }
 
@@ -133,7 +133,7 @@ def complex_elements(op: Op) -> bool:
 )
 class ComplexAsPairs(Carrier):
     """A complex64 array becomes its real and imaginary parts, so `z * w` becomes `(ac - bd, ad + bc)`, and an FFT
-    becomes a few small matrix products.
+    becomes one to three products with small matrices, and elementwise operations.
     """
 
     def parts(self, dtype: Any) -> tuple[Any, ...]:
