@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from metalsafe.compat import marks
+from metalsafe.compat import marks, pallas
 from metalsafe.compat.arrays import devices_of, is_of_one_device
 from metalsafe.compat.jaxprs import (
     array_type,
@@ -38,6 +38,7 @@ _CALLS = {
     "custom_vjp_call_jaxpr": "fun_jaxpr",
 }  # fmt: skip
 _ON_HOST_BYTES = 1 << 20  # smaller constants are fetched, to learn their range
+_NO_VALUE = "no_value"  # stands for a ShapeDtypeStruct that was passed as an array, until it is pruned
 _traced: Memo[Any] = Memo(512)
 
 
@@ -64,6 +65,7 @@ class Reader(Builder):
         self.devices: set[Any] = set()  # those that the program names
         self._platforms, self._with_sites = platforms, with_sites
         self._constants: dict[int, tuple[Any, Value]] = {}
+        self._lacks_values = False
 
     def read(self, jaxpr: Any, *, pinned: bool = False) -> Block:
         avals = [*jaxpr.in_avals, *jaxpr.out_avals]
@@ -71,7 +73,10 @@ class Reader(Builder):
             raise Unreadable("it takes or gives something other than arrays of a fixed shape")
         root = Site(None, None, False, True) if pinned else None
         inputs = [Value(*stored_type(aval)) for aval in jaxpr.in_avals]
-        return prune(self.block(inputs, lambda *values: self._inline(jaxpr, values, root, None)))
+        block = prune(self.block(inputs, lambda *values: self._inline(jaxpr, values, root, None)))
+        if self._lacks_values and any(op.name == _NO_VALUE for op in block.walk()):
+            raise Unreadable("it uses the value of a ShapeDtypeStruct, which has none")
+        return block
 
     def _inline(self, jaxpr: Any, arguments: Sequence[Value], caller: Site | None, names: Any) -> list[Value]:
         """Adds a jaxpr's equations. `names` is the name stack that goes before their own."""
@@ -97,6 +102,9 @@ class Reader(Builder):
         shape, dtype = stored_type(aval)
         if aval.dtype == jax.dtypes.float0:
             return constant(np.zeros(shape, dtype))
+        if isinstance(array, jax.ShapeDtypeStruct):
+            self._lacks_values = True
+            return self.add(new_op(_NO_VALUE, None, {}, [], [(shape, dtype)]))[0]
         if is_key(aval.dtype):
             array = key_data(array)
         if not shape:
@@ -141,7 +149,7 @@ class Reader(Builder):
     def _expansion(self, eqn: Any, inputs: list[Value], site: Site) -> Any:
         if function := expansions.on_stored_values(eqn):
             avals = [array_type(*value.type) for value in inputs]
-        elif not self._stays_whole(eqn.primitive) and (function := expansions.on_jax_values(eqn)):
+        elif function := pallas.interpreter_of(eqn) or self._plainer(eqn):
             avals = [var.aval for var in eqn.invars]
         else:
             return None
@@ -152,8 +160,9 @@ class Reader(Builder):
             return expand()  # a cache would keep the user's functions and arrays alive
         return _traced.get((eqn.primitive, types, tuple(eqn.params.items()), x64, site.partitionable), expand)
 
-    def _stays_whole(self, primitive: Any) -> bool:
-        return expansions.is_native(primitive, self._platforms[-1]) or primitive.name in self._keep_whole
+    def _plainer(self, eqn: Any) -> Callable[..., Any] | None:
+        stays_whole = expansions.is_native(eqn.primitive, self._platforms[-1]) or eqn.primitive.name in self._keep_whole
+        return None if stays_whole else expansions.on_jax_values(eqn)
 
     def _apply(self, function: Callable[..., Any], inputs: Sequence[Value], site: Site, *options: Any) -> list[Value]:
         """Adds the operations of one of this module's own array functions."""
