@@ -1,6 +1,7 @@
 """Finds the user's own file and line for an operation."""
 
 import functools
+import linecache
 import os
 import re
 import sys
@@ -20,7 +21,7 @@ _TRACING = ("trace_to_jaxpr", "trace_to_subjaxpr")
 
 
 class Place(NamedTuple):
-    filename: str
+    filename: str  # in a notebook, the cell, as "Cell In[3]"
     lineno: int
 
     def __str__(self) -> str:
@@ -40,7 +41,7 @@ def place_of(op: Op) -> Place:
             first = next((i for i, (code, _) in enumerate(frames) if _is_users(code.co_filename)), None)
             if first is not None:
                 code, instruction = frames[first]
-                place = Place(code.co_filename, traceback.code_addr2line(code, instruction))
+                place = Place(_name_of(code.co_filename), traceback.code_addr2line(code, instruction))
                 if not _traces(code for code, _ in frames[:first]):
                     return place
                 # A function that JAX inlines while tracing leaves no call to ask.
@@ -52,7 +53,18 @@ def place_of(op: Op) -> Place:
 def current_place() -> Place:
     frames = list(_stack())
     frame = next((frame for frame in frames if _is_users(frame.f_code.co_filename)), frames[-1])
-    return Place(frame.f_code.co_filename, frame.f_lineno)
+    return Place(_name_of(frame.f_code.co_filename), frame.f_lineno)
+
+
+def _name_of(filename: str) -> str:
+    """A notebook runs each cell as a temporary file. Its tracebacks name the cell instead, and so do we."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = shell and getattr(shell.compile, "format_code_name", lambda _: None)(filename)
+    if not label:
+        return filename
+    name, lines = " ".join(label), linecache.getlines(filename)
+    linecache.cache[name] = (sum(map(len, lines)), None, lines, name)  # so that a warning can quote its line
+    return name
 
 
 def _stack() -> Iterator[FrameType]:
