@@ -1,15 +1,21 @@
-"""Turns metalsafe on once a script has imported JAX. metalsafe.pth calls `start` when METALSAFE is set.
+"""Imports metalsafe once a script has imported JAX. The files that setup.py installs call `start`.
 
-It runs in every Python process that has the variable, so it imports next to nothing.
+It runs in processes that may never import JAX, so it imports next to nothing.
 """
+
+from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
+TYPE_CHECKING = False  # `typing` takes longer to import than all else here
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+LAST_UNBRIDGED_JAX = (0, 5, 0)
 ON, OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "none")
 
 
@@ -30,15 +36,17 @@ def switch_is_off() -> bool:
 
 
 def start() -> None:
-    if _switch() and not switch_is_off():
-        after_importing_jax(_enable)
+    """For a process that has METALSAFE set, or jax-metal installed."""
+    if not switch_is_off():
+        after_importing_jax(_import_metalsafe)
 
 
-def _enable() -> None:
-    if switch_is_on():
-        import metalsafe.dispatch.hook
+def _import_metalsafe() -> None:
+    # Without the bridge, jax-metal would stop a later JAX in the first library that computes as it is imported.
+    if switch_is_on() or sys.modules["jax"].__version_info__[:3] > LAST_UNBRIDGED_JAX:
+        import metalsafe
 
-        metalsafe.dispatch.hook.enable()
+        metalsafe._start()
 
 
 def after_importing_jax(action: Callable[[], None]) -> None:

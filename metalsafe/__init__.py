@@ -7,11 +7,12 @@ Only the names in `__all__` are public. They load on first use, so that `metalsa
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 import _metalsafe_boot
-from metalsafe.dispatch import startup
 from metalsafe.errors import FallbackError, FallbackWarning
+from metalsafe.system import installation
 
 if TYPE_CHECKING:
     from metalsafe.api import configure, explain, jit, on_cpu, scan
@@ -55,4 +56,12 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
-_metalsafe_boot.after_importing_jax(startup.check_installation)
+def _start() -> None:
+    """Beside a plugin the import is enough, since a script makes its inputs before it first uses metalsafe."""
+    importlib.import_module("metalsafe.compat.jax_mps").watch()
+    lacks_cpu = _metalsafe_boot.switch_is_off() and os.environ.get("JAX_PLATFORMS")  # our own children may
+    if _metalsafe_boot.switch_is_on() or installation.has_real_plugin() or lacks_cpu:
+        importlib.import_module("metalsafe.dispatch.hook").install()
+
+
+_metalsafe_boot.after_importing_jax(_start)

@@ -112,7 +112,7 @@ def defect(
     """Declares a defect of jax-metal. The function says whether an operation has it, with a bool or a `Match`."""
 
     def register(condition: Callable[[Op], Any]) -> Defect:
-        if condition.__name__ in DEFECTS:
+        if (known := DEFECTS.get(condition.__name__)) and not _is_repeat(known.condition, condition):
             raise ValueError(f"there is already a defect named {condition.__name__}")
         found = Defect(condition.__name__, operations, condition, symptom, source, macs, modelled)
         DEFECTS[found.name] = found
@@ -155,13 +155,13 @@ def rule(
         if not title.isidentifier():
             raise ValueError(f"a rule needs a name such as tan_as_ratio, not {title!r}: pass name=")
         with _lock:
-            if title in RULES:
+            if title in RULES and not (family and _is_repeat(RULES[title].function, function)):
                 raise ValueError(f"there is already a rule named {title}")
             cured = target if isinstance(target, Defect) else _own_defect(title, target, when)
             traits = kind, evidence, family, group, optional, again
             new = Rule(title, function, cured, *traits, example, near_miss, _keywords(function))
             RULES[title] = new
-            cured.rules.append(new)
+            cured.rules = list({each.name: each for each in (*cured.rules, new)}.values())
         if cured.everywhere:
             changes.announce()
         return function
@@ -169,6 +169,11 @@ def rule(
     if not isinstance(target, Defect):
         _operation_names(target)  # a bare @rule fails here, where the mistake is
     return register
+
+
+def _is_repeat(known: Callable[..., Any], new: Callable[..., Any]) -> bool:
+    """Python runs a module again if Ctrl-C has cut its import short."""
+    return known.__module__ == new.__module__
 
 
 def rules_of(family: str) -> Callable[..., Callable[[F], F]]:

@@ -1,53 +1,43 @@
-"""Puts the bridge's table in place of the plugin's own, at the moment when JAX loads its plugins."""
+"""Puts the bridge's table in place of the plugin's own, when JAX has found its plugins."""
 
 from collections.abc import Callable
 from typing import Any
 
 from metalsafe import settings
 from metalsafe.bridge import table, trial
-from metalsafe.compat import bridging, patches
+from metalsafe.compat import backends, patches
 from metalsafe.system.plugins import BRIDGE
 
 _PLATFORM = BRIDGE.plugin.platform
 _ONCE_LOADED = ("bridge_shardy", "bridge_older_shardy", "bridge_copy", "bridge_layouts")
 
+_held: dict[str, Callable[[Any], Any]] = {}  # the plugin's file, and what registers a table in its name
 _needs_trial = True
 _failure: str | None = None
 
 
-def install(is_wanted: Callable[[], bool], on_failure: Callable[[str], None]) -> None:
-    """Nothing is tried or loaded until JAX starts its backends, and then only if the GPU `is_wanted`.
+def hold_back() -> None:
+    """Keeps the plugin from registering itself, so that it is neither tried nor loaded before `load`."""
+    patches.apply("bridge_table", _PLATFORM, _held.__setitem__)
 
-    `on_failure` gets the cause if the bridge cannot be used, and must make JAX start without the plugin.
-    """
 
-    def fail(cause: str) -> None:
-        global _failure
-        _failure = cause
-        on_failure(cause)
+def load() -> str | None:
+    """Registers the plugin behind the bridge, or gives the cause if that cannot be used."""
+    global _failure
+    _failure = (_needs_trial and trial.verdict(settings.current()).failure) or _register()
+    return _failure
 
-    def before_loading() -> None:
-        if is_wanted() and _needs_trial and (cause := trial.verdict(settings.current()).failure):
-            fail(cause)
 
-    def table_for(library: str) -> Any:
-        if _failure or not is_wanted():
-            return None
-        try:
-            capsule = table.capsule_for(library)
-        except table.Unbridgeable as error:
-            fail(str(error))
-            return None
+def _register() -> str | None:
+    for library, register in _held.items():
+        if _PLATFORM not in backends.registered():
+            try:
+                register(table.capsule_for(library))
+            except (table.Unbridgeable, RuntimeError) as error:
+                return str(error)
         for name in _ONCE_LOADED:
             patches.apply(name, _PLATFORM)
-        return capsule
-
-    if moved := bridging.missing():
-        if is_wanted():
-            fail(f"this JAX has moved {moved}")
-        return
-    patches.apply("bridge_trial", before_loading)
-    patches.apply("bridge_table", _PLATFORM, table_for)
+    return None
 
 
 def skip_trial() -> None:

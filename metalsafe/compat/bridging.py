@@ -14,32 +14,13 @@ Function = Callable[..., Any]
 _SHARDING = "sdy.sharding"
 
 
-def missing() -> str | None:
-    """A name without which the bridge cannot get between JAX and the plugin."""
-    needed = ("discover_pjrt_plugins", "register_plugin")
-    return next((f"xla_bridge.{name}" for name in needed if not hasattr(names.bridge, name)), None)
-
-
-def plugins_are_loaded() -> bool:
-    return getattr(names.bridge, "_plugins_registered", False)
-
-
-def discovery(original: Function, before: Callable[[], None]) -> Function:
-    def discover() -> None:
-        before()  # not while a plugin registers, when JAX swallows every exception, Ctrl-C included
-        original()
-
-    return discover
-
-
-def registration(original: Function, platform: str, table_for: Callable[[str], Any]) -> Function:
-    """`table_for` gets the plugin's file. It gives a table to register, or None to leave the plugin out."""
+def registration(original: Function, platform: str, hold: Callable[[str, Function], None]) -> Function:
+    """In place of registering the plugin, gives `hold` its file and a function that registers a table for it."""
 
     def register(name: str, *, library_path: str | None = None, **options: Any) -> Any:
         if name != platform or library_path is None:
             return original(name, library_path=library_path, **options)
-        table = table_for(library_path)
-        return None if table is None else original(name, **options | {"c_api": table})
+        return hold(library_path, lambda table: original(name, **options | {"c_api": table}))
 
     return register
 

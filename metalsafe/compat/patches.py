@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from metalsafe.compat import bridging, names, pmaps, wrappers
+from metalsafe.compat import backends, bridging, compilation_cache, names, pmaps, wrappers
 from metalsafe.compat.provenance import Origin
 
 
@@ -16,6 +16,7 @@ class Patch:
     purpose: str
     optional: bool = False  # whether some releases of JAX have no such function, and need no patch
     package: str = "jax._src"
+    takes: str | None = None  # how the wrapper calls it, as for `names.find`
 
 
 PATCHES = {
@@ -28,17 +29,20 @@ PATCHES = {
         "stages:Traced lower",
         wrappers.ahead_of_time,
         "Shows it `.lower()` on a JAX where that no longer takes the same road as a call.",
+        takes="_ lowering_platforms _private_parameters",
     ),
     "any_lowering": Patch(
         "interpreters.pxla:lower_sharding_computation",
         wrappers.any_lowering,
         "Shows it a program that came by an unknown road, while there is still a jaxpr to repair.",
+        takes="closed_jaxpr fun_name in_shardings donated_invars ...",
     ),
     "pmap": Patch(
         "interpreters.pxla:lower_parallel_callable",
         pmaps.own_lowering,
         "Shows it pmap on earlier JAX, where that is no jit, and finds devices for one that needs several.",
         optional=True,
+        takes="closed_jaxpr avals in_axes axis_name pci backend devices name replicas lowering_platforms ...",
     ),
     "pmap_devices": Patch(
         "pmap:_cached_shard_map",
@@ -46,15 +50,30 @@ PATCHES = {
         "Finds those devices on later JAX.",
         optional=True,
     ),
+    "pmap_mesh": Patch(
+        "pmap:_get_devices",
+        pmaps.on_enough_devices,
+        "Finds them on JAX 0.8, which builds pmap in a third way.",
+        optional=True,
+        takes="_ _",
+    ),
+    "plugins_found": Patch(
+        "xla_bridge:register_pjrt_plugin_factories_from_env",
+        backends.after_discovery,
+        "Chooses one of the Apple plugins, and has the bridge tried, before any backend starts.",
+        takes="",
+    ),
     "backend_start": Patch(
         "xla_bridge:_init_backend",
-        wrappers.apple_backend_start,
-        "Sets up the last check once an Apple GPU has started, and so outside any wrapper that its plugin adds.",
+        backends.starting,
+        "Starts the CPU beside an Apple GPU, keeps the plugin's greeting off standard output, and sets up the last "
+        "check outside any wrapper that the plugin adds. Keeps jax-metal's client, which would crash on a restart.",
+        takes="_",
     ),
     "last_check": Patch(
         "compiler:compile_or_get_cached",
         wrappers.checked,
-        "Refuses, or warns of, a module for an Apple GPU that metalsafe did not write.",
+        "Refuses a module for an Apple GPU that metalsafe did not write.",
     ),
     "client_compile": Patch(
         "lib:xla_client Client compile",
@@ -70,50 +89,68 @@ PATCHES = {
     "client_deserialize": Patch(
         "lib:xla_client Client deserialize_executable",
         functools.partial(wrappers.checked, unknown=Origin.LEFT),
-        "Warns of a stored executable, since nothing tells whether it was repaired.",
+        "Refuses a stored executable, since nothing tells whether it was repaired.",
+    ),
+    "compiling_ahead": Patch(
+        "stages:Lowered compile",
+        wrappers.compiling_ahead,
+        "Notes which results of `.compile()` went through metalsafe.",
+        takes="_ ...",
+    ),
+    "compiled_call": Patch(
+        "stages:Compiled __call__",
+        wrappers.compiled_call,
+        "Refuses to run any other on an Apple GPU.",
+        takes="_ ...",
     ),
     "refined_shapes": Patch(
         "interpreters.mlir:refine_polymorphic_shapes",
         wrappers.same_origin,
         "Lets the last check know the copy that JAX makes of a module with symbolic shapes.",
+        takes="_",
+    ),
+    "persistent_cache": Patch(
+        "compilation_cache:is_cache_used",
+        compilation_cache.for_each_backend,
+        "Keeps the persistent cache on for the CPU, and off for a plugin that cannot store its programs.",
+        takes="_",
     ),
     "dlpack": Patch(
         "dlpack:_to_dlpack",
         wrappers.dlpack_export,
         "Exports an array on an Apple GPU, which has no DLPack, by a copy on the CPU.",
+        takes="_ _ _ _ copy",
     ),
     "dlpack_device": Patch(
         "array:ArrayImpl __dlpack_device__",
         wrappers.dlpack_device,
         "Tells DLPack's consumer that this copy is on the CPU.",
+        takes="_",
     ),
     "device_put": Patch(
         "dispatch:_device_put_impl",
         wrappers.device_put,
         "Keeps an array of a type that the GPU lacks on the CPU.",
+        takes="_ device ...",
     ),
-    "restart": Patch(
-        "xla_bridge:_init_backend",
-        wrappers.kept_clients,
-        "Keeps a client through `clear_backends`, after which jax-metal would crash.",
+    "late_copy": Patch(
+        "dispatch:_device_put_impl",
+        wrappers.copying_first,
+        "Copies a NumPy array on its way to jax-metal, where there is no bridge to make the plugin do so.",
+        takes="_ device ...",
     ),
     "memory_analysis": Patch(
         "stages:Compiled memory_analysis",
         wrappers.memory_analysis,
         "Answers None where asking would crash jax-metal.",
+        takes="_",
     ),
     # These apply only where jax-metal needs the bridge, whose trial shows whether a JAX can do without one.
-    "bridge_trial": Patch(
-        "xla_bridge:discover_pjrt_plugins",
-        bridging.discovery,
-        "Has the bridge tried in a child process before any plugin is loaded.",
-        optional=True,
-    ),
     "bridge_table": Patch(
         "xla_bridge:register_plugin",
         bridging.registration,
         "Registers the bridge's table of functions in place of jax-metal's own.",
-        optional=True,
+        takes="_ library_path c_api",
     ),
     "bridge_shardy": Patch(
         "compiler:backend_compile_and_load",
@@ -147,8 +184,9 @@ def apply(name: str, *hooks: Any) -> None:
 
 
 def replace(patch: Patch, hooks: tuple[Any, ...]) -> None:
+    """Acts once for each patch, so that a start which Ctrl-C has cut short can be repeated."""
     original = names.find(patch.target, optional=True, package=patch.package)
-    if original is None and patch.optional:
+    if patch in _applied or (original is None and patch.optional):
         return
     module, _, path = patch.target.partition(":")
     *owners, attribute = path.split()
@@ -156,8 +194,10 @@ def replace(patch: Patch, hooks: tuple[Any, ...]) -> None:
     if replacement is not original:
         owner = names.find(f"{module}:{' '.join(owners)}", optional=True, package=patch.package)
         setattr(owner, attribute, functools.wraps(original)(replacement))
+    _applied.add(patch)
 
 
-for _patch in PATCHES.values():
-    if not _patch.optional:
-        names.find(_patch.target)  # so that one that has moved is known before any is applied
+_applied: set[Patch] = set()
+for _patch in PATCHES.values():  # so that one that has changed is known before any is applied
+    if _patch.takes is not None or (not _patch.optional and (_patch.target,) not in names.REQUIRED):
+        names.find(_patch.target, takes=_patch.takes, optional=_patch.optional)

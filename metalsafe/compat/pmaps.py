@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from metalsafe.compat import names, provenance
+from metalsafe.compat.arrays import put
 from metalsafe.compat.jaxprs import closed_jaxpr, equation, of_arrays, opened, variable
-from metalsafe.compat.keys import is_key
+from metalsafe.compat.keys import is_key, key_data, wrap_keys
 from metalsafe.compat.lowering import default_options, placeholders
 from metalsafe.compat.names import ShapedArray
 from metalsafe.compat.primitives import primitive_named
@@ -21,7 +22,7 @@ from metalsafe.compat.wrappers import Function, LoweringHook
 from metalsafe.system.plugins import APPLE_PLATFORMS
 
 _ordered_effects = names.find("effects:ordered_effects")
-_cache = names.find("util:weakref_lru_cache")  # `jax.clear_caches` empties it
+_cache = names.find("util:weakref_lru_cache", takes="_")  # `jax.clear_caches` empties it
 _replicas = names.find("dispatch:jaxpr_replicas", optional=True)
 _JITTED = ("jitted_f", "jitted_f_with_shardings")
 _PmapSharding = names.find("sharding_impls:PmapSharding", optional=True)
@@ -223,9 +224,39 @@ class _ByArguments:
         return self._batched if self._ways[key] else getattr(self._own, self._field), arguments
 
 
+def on_enough_devices(original: Function, choose: Chooser) -> Function:
+    """`original` gives the devices for one call of a pmap, before its function is traced. So it cannot be batched."""
+
+    def no_batch() -> Any:
+        raise NotImplementedError
+
+    @_cache
+    def way(fun: Any, count: int, gpu: Any) -> Way | None:
+        return choose(Spread(getattr(fun, "__name__", "pmap"), count, gpu, closed_jaxpr([], [], [], {}), no_batch))
+
+    def get_devices(call: Any, backend: Any) -> Any:
+        own, count = original(call, backend), call.local_axis_size
+        is_short = len(own) < count <= len(cpu_devices()) and own[0].platform in APPLE_PLATFORMS
+        if not (is_short and way(call.flat_fun.f, count, own[0])):
+            return own
+        call.flat_args[:] = map(_uncommitted, call.flat_args)
+        return cpu_devices()[:count]
+
+    return get_devices
+
+
+def _uncommitted(x: Any) -> Any:
+    if not _is_on_one_device(x) or not x.committed:
+        return x
+    return wrap_keys(_uncommitted(key_data(x)), x.dtype) if is_key(x.dtype) else put(np.asarray(x), cpu_devices()[0])
+
+
+def _is_on_one_device(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and len(x.devices()) == 1
+
+
 def _off_the_gpu(x: Any, sharding: Any) -> Any:
-    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    return jax.device_put(x, sharding) if is_concrete and len(x.devices()) == 1 else x
+    return jax.device_put(x, sharding) if _is_on_one_device(x) else x
 
 
 def chains_in_numpyro(original: Function, is_on: Callable[[], bool]) -> Function:

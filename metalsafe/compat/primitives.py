@@ -7,8 +7,8 @@ from typing import Any
 
 from metalsafe.compat import names
 
-_register_lowering = names.find("interpreters.mlir:register_lowering")
-_lower_function = names.find("interpreters.mlir:lower_fun")
+_register_lowering = names.find("interpreters.mlir:register_lowering", takes="_ _ _")
+_lower_function = names.find("interpreters.mlir:lower_fun", takes="_ multiple_results")
 
 
 @functools.cache

@@ -43,7 +43,8 @@ def lowered(origin: Origin, lower: Callable[..., Any], /, *arguments: Any, **opt
 
 
 def note(module: Any, origin: Origin) -> None:
-    _origins[module] = origin
+    if _origins.get(module) is not Origin.OURS:  # JAX caches modules, so one that needed no repair can come by again
+        _origins[module] = origin
 
 
 def origin_of(module: Any) -> Origin:

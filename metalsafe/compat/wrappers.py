@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from metalsafe.compat import names, provenance
-from metalsafe.compat.arrays import put
+from metalsafe.compat.arrays import devices_of, put
 from metalsafe.compat.jaxprs import closed_jaxpr, opened, variable
 from metalsafe.compat.lowering import default_options, placeholders
 from metalsafe.compat.meshes import typed_as_if_on
@@ -116,18 +116,33 @@ def same_origin(original: Function) -> Function:
     return copy
 
 
-def apple_backend_start(original: Function, action: Callable[[], None]) -> Function:
-    if not APPLE_PLATFORMS.isdisjoint(names.bridge._backends):
-        action()
-        return original
+def compiling_ahead(original: Function) -> Function:
+    def compile(lowered: Any, *positional: Any, **named: Any) -> Any:
+        compiled, lowering = original(lowered, *positional, **named), lowered._lowering
+        is_ours = not _is_jaxs(lowering) or provenance.origin_of(lowering.compiler_ir("stablehlo")) is Origin.OURS
+        compiled._metalsafe_passed = is_ours
+        return compiled
 
-    def init_backend(name: str) -> Any:
-        client = original(name)
-        if name in APPLE_PLATFORMS:
-            action()
-        return client
+    return compile
 
-    return init_backend
+
+def compiled_call(original: Function, check: Callable[[str, Any, Origin], None]) -> Function:
+    """`check` gets each call of an executable for an Apple GPU that was compiled without metalsafe."""
+
+    def call(compiled: Any, /, *arguments: Any, **named: Any) -> Any:
+        if not getattr(compiled, "_metalsafe_passed", False):
+            platform = _is_jaxs(compiled._executable) and compiled.runtime_executable().client.platform
+            if platform in APPLE_PLATFORMS:
+                check(platform, None, Origin.LEFT)
+            else:
+                compiled._metalsafe_passed = True
+        return original(compiled, *arguments, **named)
+
+    return call
+
+
+def _is_jaxs(stage: Any) -> bool:
+    return type(stage).__module__.startswith("jax.")
 
 
 def device_put(original: Function, hook: Callable[[Any, Any], Any]) -> Function:
@@ -142,19 +157,16 @@ def device_put(original: Function, hook: Callable[[Any, Any], Any]) -> Function:
     return device_put_impl
 
 
-def kept_clients(original: Function, platforms: Collection[str], on_restart: Callable[[], None]) -> Function:
-    kept = {name: client for name, client in names.bridge._backends.items() if name in platforms}
+def copying_first(original: Function, platform: str) -> Function:
+    """The plugin reads a NumPy array after `device_put` has returned, so it gets a copy that nobody can change."""
 
-    def init_backend(name: str) -> Any:
-        if name not in platforms:
-            return original(name)
-        if name in kept:
-            on_restart()
-        else:
-            kept[name] = original(name)
-        return kept[name]
+    def device_put_impl(x: Any, *, device: Any, **options: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            targets = (device,) if isinstance(device, jax.Device) else devices_of(device) or (names.default_device(),)
+            x = x.copy() if targets[0].platform == platform else x
+        return original(x, device=device, **options)
 
-    return init_backend
+    return device_put_impl
 
 
 def memory_analysis(original: Function, crashing: Collection[str]) -> Function:

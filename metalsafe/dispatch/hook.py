@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 import os
 import sys
 import threading
@@ -14,12 +13,13 @@ import jax
 
 import _metalsafe_boot
 from metalsafe import changes, settings
-from metalsafe.compat import adapters, marks, patches, pmaps, references
+from metalsafe.compat import adapters, backends, marks, names, patches, pmaps, references
 from metalsafe.compat.arrays import placement_of
-from metalsafe.compat.names import MISSING, backends_are_initialized
+from metalsafe.compat.names import MISSING
 from metalsafe.compat.provenance import Origin
 from metalsafe.dispatch import devices, startup
-from metalsafe.system.plugins import APPLE_PLATFORMS, PLUGINS
+from metalsafe.system import installation
+from metalsafe.system.plugins import APPLE_PLATFORMS, JAX_METAL, PLUGINS
 
 _lock = threading.RLock()
 _installed = False
@@ -32,13 +32,12 @@ _lowerings: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDi
 def install() -> None:
     """Every interface starts here, and so turns metalsafe on for all of JAX, unless the user has turned it off."""
     global _installed
-    startup.check_installation()
     arrange_report()
     with _lock:  # a second thread must not go on while the first is halfway
         if not _installed:
-            _installed = True
             _patch()
             _switch(not _metalsafe_boot.switch_is_off())
+            _installed = True
 
 
 def arrange_report() -> None:
@@ -50,8 +49,8 @@ def arrange_report() -> None:
 
 
 def _patch() -> None:
-    if MISSING:
-        startup.use_cpu(f"this JAX has moved {', '.join(MISSING)}. Upgrade metalsafe, or use an earlier JAX")
+    if missing := names.missing():
+        startup.use_cpu(f"this JAX has moved {', '.join(missing)}. Upgrade metalsafe, or use an earlier JAX")
         return
     plugins = PLUGINS.values()
     patches.apply("lowering", _lower)
@@ -59,19 +58,26 @@ def _patch() -> None:
     patches.apply("any_lowering", _lower)
     patches.apply("pmap", _lower, _way_for)
     patches.apply("pmap_devices", _way_for)
+    patches.apply("pmap_mesh", _way_for)
     adapters.apply_all(lambda: _enabled)
-    patches.apply("backend_start", _watch_compilers)
+    patches.apply("backend_start", _on_gpu_start, {plugin.platform for plugin in plugins if plugin.crashes_on_restart})
+    patches.apply("persistent_cache")
     patches.apply("dlpack")
     patches.apply("dlpack_device")
+    if not installation.is_past_jax_metal():
+        patches.apply("late_copy", JAX_METAL.platform)
     patches.apply("device_put", _device_for)
-    patches.apply("restart", {plugin.platform for plugin in plugins if plugin.crashes_on_restart}, _forget_lowerings)
     patches.apply("memory_analysis", {plugin.platform for plugin in plugins if plugin.crashes_on_memory_analysis})
+    if not APPLE_PLATFORMS.isdisjoint(backends.started()):
+        _on_gpu_start()
+    startup.prepare()
 
 
-@functools.cache
-def _watch_compilers() -> None:
-    for name in ("last_check", "client_compile", "client_compile_and_load", "client_deserialize"):
+def _on_gpu_start() -> None:
+    _forget_lowerings()  # after a restart they name the old CPU
+    for name in ("last_check", "client_compile", "client_compile_and_load", "client_deserialize", "compiled_call"):
         patches.apply(name, _check)
+    patches.apply("compiling_ahead")
     patches.apply("refined_shapes")
 
 
@@ -109,7 +115,7 @@ def _switch(on: bool) -> None:
 
 def forget_programs() -> None:
     """Drops every compiled program, so that a change of rules or settings applies to functions already called."""
-    if _lowerings or backends_are_initialized is None or backends_are_initialized():
+    if _lowerings or backends.may_have_started():
         jax.clear_caches()
     _forget_lowerings()
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 
-from metalsafe import errors
 from metalsafe.compat import marks, provenance
 from metalsafe.compat.provenance import Origin
 from metalsafe.ir.source_lines import current_place
@@ -19,11 +18,12 @@ def check(platform: str, module: Any, origin: Origin, *, everywhere: bool) -> No
         return
     subject = f"{marks.unmarked(symbols[0]) if symbols else 'a program'} at {current_place()}"
     if origin is Origin.LEFT:
-        errors.warn(
-            f"{subject} runs on {platform} with no repairs, so its results may be wrong. It names several devices or "
-            "platforms, was loaded as an executable, or was lowered while metalsafe was off. JAX_PLATFORMS=cpu is safe"
+        raise RuntimeError(
+            f"metalsafe refuses {subject}: it would run on {platform} with no repairs. If it was lowered or compiled "
+            "while metalsafe was off, or for several platforms, lower it again now and for this one. In place of a "
+            "serialized executable, use jax.export or JAX's compilation cache. If it names the GPU inside, take that "
+            "out or set JAX_PLATFORMS=cpu. To run it as it is, call metalsafe.disable() first."
         )
-        return
     raise RuntimeError(
         f"metalsafe refuses {subject}: {reason_text(Reason.of(Why.BYPASSED, plugin=platform))}. If you lowered it "
         "before metalsafe was on, lower it again. If you compile a module by hand, use the CPU's client, or call "

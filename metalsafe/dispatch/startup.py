@@ -1,85 +1,108 @@
-"""Sets up the bridge where it is needed, and keeps an installation that cannot work from stopping the program.
+"""Decides which Apple plugin JAX starts with, and keeps an installation that cannot work from stopping the program.
 
 It starts no backend.
 """
 
 import contextlib
+import functools
 import os
-import threading
 import warnings
 
+import jax
+
+import _metalsafe_boot
+from metalsafe.bridge import loading
+from metalsafe.compat import backends, patches
+from metalsafe.errors import warn
 from metalsafe.system import installation
 from metalsafe.system.plugins import APPLE_PLATFORMS, JAX_METAL
 
-_checked = threading.Lock()
+_METAL = JAX_METAL.platform
+_ON_TIME = "Import metalsafe before the first use of JAX, or start the script with `metalsafe run`"
+_UNREAD = (
+    "JAX began to compute before metalsafe was on. Either macOS has hidden the file metalsafe.pth, which `metalsafe "
+    f"doctor` tells, or METALSAFE was set after Python had started. {_ON_TIME}"
+)
 
 
-def check_installation() -> None:
-    """Acts once, after JAX is imported and if possible before it computes anything."""
-    if not _checked.acquire(blocking=False):
-        return
-    import jax
-
-    chosen = _chosen_platforms()
-    if _wants_jax_metal() and (problem := installation.jax_metal_problem()):
-        use_cpu(str(problem))
-        return
-    if jax.config.values.get("jax_platform_name") == JAX_METAL.platform.lower() and chosen[:1] != ["cpu"]:
-        # JAX lowers the case of this older setting, and then finds no such backend. The plugin is the default anyway.
+def prepare() -> None:
+    # JAX lowers the case of this older setting, and then finds no such backend. The plugin is the default anyway.
+    is_lowered = jax.config.values.get("jax_platform_name") == _METAL.lower()
+    if is_lowered and not installation.installed("metaljax") and backends.chosen_platforms()[:1] != ["cpu"]:
         jax.config.update("jax_platform_name", "")
+    if backends.plugins_are_loaded():
+        _mend_started_jax()
+        return
+    if installation.needs_bridge():
+        loading.hold_back()
+    # The program that has made JAX load its plugins is already past the hook.
+    is_late = backends.plugins_are_loading() and not _metalsafe_boot.switch_is_off()
+    patches.apply("plugins_found", functools.partial(_choose_plugin, is_late))
+
+
+def _mend_started_jax() -> None:
+    gpus, chosen = APPLE_PLATFORMS.intersection(backends.started()), backends.chosen_platforms()
+    if gpus:
+        backends.start_cpu()
+    if (gpus and jax.default_backend() != _METAL) or (chosen and _METAL not in chosen):
+        return
+    if problem := installation.jax_metal_problem():
+        use_cpu(str(problem))
+    elif installation.needs_bridge():
+        use_cpu(f"{_need_of_bridge()}, and had started its backends before metalsafe was imported. {_ON_TIME}")
+
+
+def _choose_plugin(is_late: bool) -> None:
+    has_jax_metal = installation.installed(JAX_METAL.distribution)
+    found = APPLE_PLATFORMS.intersection([*backends.registered(), *([_METAL] if has_jax_metal else [])])
+    spellings = {name.lower(): name for name in ("cpu", *sorted(found))}
+    chosen = [name if name in found else spellings.get(name.lower(), name) for name in backends.chosen_platforms()]
+    old_choice = jax.config.values.get("jax_platform_name")
+    rivals = [] if chosen else sorted(installation.by_preference(found), key=lambda name: name != old_choice)
+    wanted, unwanted = rivals[:1] or [name for name in chosen if name in found], rivals[1:]
+    reason = None
+    if is_late and wanted:
+        reason, unwanted = _UNREAD, list(found)
+    elif _METAL in wanted and (reason := _load_jax_metal()):
+        unwanted.append(_METAL)
+    for name in unwanted:
+        backends.unregister(name)
+    if chosen:
+        jax.config.update("jax_platforms", ",".join(name for name in chosen if name not in unwanted) or "cpu")
+    if reason and set(wanted) <= set(unwanted):
+        _warn_of_cpu(reason)
+    elif reason:
+        warn(f"jax-metal is left out, because {reason}")
+
+
+def _load_jax_metal() -> str | None:
+    """Gives the reason if it cannot be used."""
+    if problem := installation.jax_metal_problem():
+        return str(problem)
     if installation.installed(JAX_METAL.distribution):
         os.environ.setdefault("ENABLE_PJRT_COMPATIBILITY", "1")  # or jaxlib refuses the plugin's older interface
-    if "cpu" not in chosen and not APPLE_PLATFORMS.isdisjoint(chosen) and not _backends_started():
-        jax.config.update("jax_platforms", ",".join([*chosen, "cpu"]))
-    if installation.needs_bridge():
-        _set_up_bridge()
+    if installation.needs_bridge() and (cause := loading.load()):
+        advice = "To try it again and get advice, run: metalsafe doctor"
+        return f"{_need_of_bridge()}, and that does not work here: {cause}. {advice}"
+    return None
 
 
-def _chosen_platforms() -> list[str]:
-    import jax
-
-    return [name.strip() for name in (jax.config.jax_platforms or "").split(",") if name.strip()]
-
-
-def _wants_jax_metal() -> bool:
-    chosen = _chosen_platforms()
-    return not chosen or JAX_METAL.platform in chosen
-
-
-def _set_up_bridge() -> None:
-    from metalsafe.bridge import loading
-    from metalsafe.compat.bridging import plugins_are_loaded
-
-    needs = f"JAX {installation.installed('jax')} needs metalsafe's bridge to use jax-metal"
-
-    def on_failure(cause: str) -> None:
-        use_cpu(f"{needs}, and that does not work here: {cause}. To try it again and get advice, run: metalsafe doctor")
-
-    if not plugins_are_loaded():
-        loading.install(_wants_jax_metal, on_failure)
-    elif _wants_jax_metal():
-        use_cpu(
-            f"{needs}, and had started its backends before metalsafe was imported. "
-            "Import metalsafe before the first use of JAX, or start Python with METALSAFE=1"
-        )
+def _need_of_bridge() -> str:
+    return f"JAX {installation.installed('jax')} needs metalsafe's bridge to use jax-metal"
 
 
 def use_cpu(reason: str) -> None:
-    import jax
-
+    """It needs no private name, since it is also the answer to one that has moved."""
     with contextlib.suppress(AttributeError):  # the older way to choose a platform, which JAX means to drop
         jax.config.update("jax_platform_name", "")
-    if not _backends_started():
-        jax.config.update("jax_platforms", "cpu")
-    else:
+    jax.config.update("jax_platforms", "cpu")
+    if backends.may_have_started():
         try:
             jax.config.update("jax_default_device", jax.local_devices(backend="cpu")[0])
         except RuntimeError:
             reason += ". JAX has already started without the CPU, so first run: export JAX_PLATFORMS=cpu"
-    warnings.warn(f"metalsafe runs this program on the CPU, because {reason}", RuntimeWarning, stacklevel=2)
+    _warn_of_cpu(reason)
 
 
-def _backends_started() -> bool:
-    from metalsafe.compat.names import backends_are_initialized
-
-    return backends_are_initialized is not None and backends_are_initialized()
+def _warn_of_cpu(reason: str) -> None:
+    warnings.warn(f"metalsafe runs this program on the CPU, because {reason}", RuntimeWarning, stacklevel=3)

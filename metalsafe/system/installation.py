@@ -11,6 +11,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -58,7 +59,22 @@ def release(version: str) -> tuple[int, ...]:
 
 def needs_bridge() -> bool:
     """Whether jax-metal is installed with a jaxlib that cannot drive it unaided."""
-    return bool(installed(JAX_METAL.distribution)) and release(installed("jaxlib") or "") > release(LAST_UNBRIDGED_JAX)
+    return bool(installed(JAX_METAL.distribution)) and is_past_jax_metal()
+
+
+def is_past_jax_metal() -> bool:
+    return release(installed("jaxlib") or "") > release(LAST_UNBRIDGED_JAX)
+
+
+def has_real_plugin() -> bool:
+    """The emulator's stand-ins install the maintained plugins too, but must be able to show them bare."""
+    return any(map(installed, [JAX_METAL.distribution] if EMULATED_PROCESSOR in os.environ else PLUGINS))
+
+
+def by_preference(platforms: Collection[str]) -> list[str]:
+    """Those that JAX might choose unasked, with the one to use first. A maintained plugin comes before jax-metal."""
+    plugins = sorted(PLUGINS.values(), key=lambda plugin: not plugin.is_maintained)
+    return list(dict.fromkeys(x.platform for x in plugins if x.is_default and x.platform in platforms))
 
 
 def macos_version() -> tuple[int, int] | None:

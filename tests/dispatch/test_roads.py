@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import checkify, io_callback
+from jax.experimental import checkify, io_callback, serialize_executable
+from support.children import needs_emulator
 from support.compare import CPU, GPU, programs_compiled
 from support.mapping import shard_map
 
 import metalsafe
 from metalsafe.compat import names, patches
 from metalsafe.compat.arrays import sharding_of
+from metalsafe.system.installation import is_past_jax_metal
 
 pytestmark = [
     pytest.mark.engine,
@@ -124,16 +126,47 @@ def test_a_module_handed_to_the_client_is_refused(everywhere):
         getattr(GPU.client, "compile_and_load", GPU.client.compile)(text)
 
 
-def test_what_is_left_to_jax_warns_when_it_reaches_the_gpu():
-    metalsafe.enable()
-    metalsafe.disable()
+def test_what_was_lowered_or_compiled_while_off_is_refused_until_off_again():
     lowered = jax.jit(lambda x: -x).lower(BITS)
+    compiled, ours = jax.jit(lambda x: ~x).lower(BITS).compile(), metalsafe.jit(lambda x: 2 * x).lower(BITS).compile()
+    on_cpu = jax.jit(lambda x: ~x).lower(jax.device_put(BITS, CPU)).compile()
+    compiled(BITS)
     metalsafe.enable()
     try:
-        with pytest.warns(RuntimeWarning, match=r"test_roads.py:\d+ runs on .* with no repairs"):
-            assert lowered.compile()(BITS).tolist() == (-BITS).tolist()
+        for program in (lowered.compile, lambda: compiled(BITS)):
+            with pytest.raises(RuntimeError, match=r"refuses .*test_roads.py:\d+: .*lower it again"):
+                program()
+        assert (ours(BITS).tolist(), on_cpu(BITS).tolist()) == ((2 * BITS).tolist(), (~BITS).tolist())
     finally:
         metalsafe.disable()
+    assert compiled(BITS).tolist() == (~BITS).tolist()
+
+
+def test_a_program_for_several_platforms_is_refused(everywhere):
+    lowered = jax.jit(lambda x: -x).trace(BITS).lower(lowering_platforms=(GPU.platform, "cpu"))
+    with pytest.raises(RuntimeError, match=r"metalsafe refuses .*several platforms"):
+        lowered.compile()
+
+
+@needs_emulator  # jax-metal cannot serialize
+def test_a_serialized_executable_is_refused():
+    stored = serialize_executable.serialize(jax.jit(lambda x: -x).lower(BITS).compile())
+    metalsafe.enable()
+    try:
+        with pytest.raises(RuntimeError, match=r"metalsafe refuses .*jax.export"):
+            serialize_executable.deserialize_and_load(*stored)
+    finally:
+        metalsafe.disable()
+
+
+def test_device_put_has_copied_an_array_when_it_returns(everywhere):
+    if is_past_jax_metal():
+        pytest.skip("the bridge sees to this, as tests/bridge shows")
+    memory = np.zeros(1 << 20, np.uint8)
+    array = memory[-memory.ctypes.data % 64 :][:4096].view(np.float32)  # the stand-in does not copy an aligned one
+    results = [jax.device_put(array), jax.device_put(array, GPU), jax.device_put({"x": array}, ON_GPU)["x"]]
+    array[:] = 1
+    assert not np.any(results)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint8, np.float16])
