@@ -33,15 +33,14 @@ def may_round_products() -> bool:
 
 def _correct() -> None:
     global _started_with_tf32
-    from metalsafe.compat import names, patches
+    from metalsafe.compat import names
 
     if _TF32 not in os.environ:
         os.environ[_TF32] = "0"
         _started_with_tf32 = names.backends_are_initialized is None or names.backends_are_initialized()
-    purpose = "Keeps jax-mps from replacing functions of JAX and Flax."
-    leave_alone = patches.Patch("ops:patch_jax_functions", lambda _: lambda: None, purpose, True, "jax_plugins.mps")
-    patches.replace(leave_alone, ())
-    _restore_functions(sys.modules[_MODULE], names.find("nn.functions:", optional=True))
+    plugin: Any = sys.modules[_MODULE]
+    plugin.patch_jax_functions = lambda: None
+    _restore_functions(plugin, names.find("nn.functions:", optional=True))
 
 
 def _restore_functions(plugin: Any, private_nn: Any) -> None:

@@ -50,7 +50,7 @@ def _start(module: Any) -> None:
         for name in answers.keys() & vars(module):
             stack.enter_context(mock.patch.object(module, name, answers[name]))
         stack.enter_context(mock.patch.object(ctypes, "CDLL", load_all_but_the_plugin))
-        stack.enter_context(mock.patch.object(xla_bridge, "register_plugin"))
+        stack.enter_context(mock.patch.object(xla_bridge, "register_plugin", autospec=True))
         module.real_initialize()
 
 
