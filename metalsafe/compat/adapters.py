@@ -24,6 +24,8 @@ class Adapter:
     target: str  # "module:attribute". A release of the library that lacks it is left alone.
     instead: Function  # gets the library's function and its arguments, while an Apple GPU is the default device
     purpose: str
+    # A later module to wait for. One that is the first to import JAX is only half run when metalsafe starts.
+    after: str | None = None
 
 
 class _JaxOnCpu:
@@ -50,10 +52,19 @@ def _as_on_cpu(function: Any, /, *arguments: Any, **named: Any) -> Any:
     return copy(*arguments, **named)
 
 
+def _names_the_gpu(kind: str) -> bool:
+    return kind.lower() in ("gpu", jax.default_backend().lower())
+
+
 def _keras_device(find: Function, name: Any) -> Any:
     kind, colon, index = str(name).partition(":")
-    is_ours = kind.lower() in ("gpu", jax.default_backend().lower()) and isinstance(name, str)
-    return find(jax.default_backend() + colon + index if is_ours else name)
+    return find(jax.default_backend() + colon + index if isinstance(name, str) and _names_the_gpu(kind) else name)
+
+
+def _chex_count(count: Function, devtype: str, backend: str | None = None) -> int:
+    if _names_the_gpu(devtype):
+        return sum(device.platform in APPLE_PLATFORMS for device in jax.devices(backend))
+    return count(devtype, backend or "cpu")
 
 
 def _export_for_cpu(start: Function, /, *arguments: Any, **named: Any) -> None:
@@ -96,6 +107,12 @@ ADAPTERS = (
         "Has jax2tf, and so Keras's `export`, write for the CPU. TensorFlow cannot run what is for an Apple GPU.",
     ),
     Adapter(
+        "chex._src.asserts_internal:num_devices_available",
+        _chex_count,
+        "Lets Chex's assertions count the CPU's devices, and the GPU as `gpu` or by its own name, which they refuse.",
+        after="chex._src.variants",
+    ),
+    Adapter(
         "orbax.checkpoint._src.multihost.multislice:get_device_memory",
         _as_on_cpu,
         "Tells Orbax the machine's memory, which the GPU shares, where it would refuse the device.",
@@ -113,7 +130,7 @@ def apply_all(is_on: Callable[[], bool]) -> None:
         package, _, target = adapter.target.partition(".")
         patch = Patch(target, _while_on_gpu, adapter.purpose, optional=True, package=package)
         apply = functools.partial(replace, patch, (adapter.instead, is_on))
-        _metalsafe_boot.after_importing(adapter.target.partition(":")[0], apply)
+        _metalsafe_boot.after_importing(adapter.after or adapter.target.partition(":")[0], apply)
 
 
 def _while_on_gpu(original: Function, instead: Function, is_on: Callable[[], bool]) -> Function:

@@ -36,7 +36,7 @@ def keras(monkeypatch, tmp_path):
     return pytest.importorskip("keras")
 
 
-@pytest.mark.parametrize("package", ["numpyro", "mujoco", "keras", "orbax", "scico"])
+@pytest.mark.parametrize("package", ["numpyro", "mujoco", "keras", "chex", "orbax", "scico"])
 def test_a_library_that_is_the_first_to_import_jax_is_adapted(package, tmp_path):
     """This is also the tripwire for a release that has moved a target."""
     if importlib.util.find_spec(package) is None:
@@ -106,6 +106,17 @@ def test_tensorflow_runs_what_keras_exports(keras, tmp_path):
     model.export(str(tmp_path / "model"), verbose=False)
     loaded = tensorflow.saved_model.load(str(tmp_path / "model"))
     np.testing.assert_allclose(loaded.serve(x), expected, atol=1e-5)
+
+
+def test_chex_counts_each_kind_of_device():
+    chex = pytest.importorskip("chex")
+    chex.assert_devices_available(1, jax.default_backend())
+    chex.assert_devices_available(jax.device_count("cpu"), "cpu")
+    chex.assert_gpu_available()
+    with pytest.raises(AssertionError, match="No GPU"):
+        chex.assert_gpu_available(backend="cpu")
+    with pytest.raises(AssertionError, match="No TPU"):
+        chex.assert_tpu_available()
 
 
 def test_orbax_learns_the_machines_memory():

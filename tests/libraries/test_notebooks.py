@@ -6,7 +6,7 @@ import pytest
 from support.children import ON_A_MAC, environment
 
 CELLS = (
-    "" if ON_A_MAC else "from metalsafe.emulator import device; device.install(depth='nothing')",
+    "pass" if ON_A_MAC else "from metalsafe.emulator import device; device.install(depth='nothing')",
     "import jax, jax.numpy as jnp, metalsafe\nmetalsafe.enable()",
     "@jax.jit\ndef spectrum(x):\n    return jnp.linalg.eigvals(x @ x)",
     "result = spectrum(jnp.eye(3))",
@@ -35,7 +35,7 @@ def test_a_real_kernel_names_the_cell(tmp_path):
             client.start_channels()
             client.wait_for_ready(timeout=300)
             for cell in CELLS:
-                reply = client.execute_interactive(cell or "pass", output_hook=collect, timeout=300)["content"]
+                reply = client.execute_interactive(cell, output_hook=collect, timeout=300)["content"]
                 assert reply["status"] == "ok", reply
         finally:
             client.stop_channels()
