@@ -19,7 +19,8 @@ import sys
 
 def initialize():
     if "metalsafe" not in sys.modules and {wanted}:
-        sys.path.extend({sources!r})
+        if "_metalsafe_boot" not in sys.modules:
+            sys.path.extend({sources!r})
         __import__("_metalsafe_boot").start()
 '''
 

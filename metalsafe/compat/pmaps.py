@@ -257,11 +257,3 @@ def _is_on_one_device(x: Any) -> bool:
 
 def _off_the_gpu(x: Any, sharding: Any) -> Any:
     return jax.device_put(x, sharding) if _is_on_one_device(x) else x
-
-
-def chains_in_numpyro(original: Function, is_on: Callable[[], bool]) -> Function:
-    def local_device_count() -> int:
-        on_gpu = is_on() and jax.default_backend() in APPLE_PLATFORMS
-        return len(cpu_devices()) if on_gpu else original()
-
-    return local_device_count

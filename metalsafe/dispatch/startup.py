@@ -55,8 +55,7 @@ def _mend_started_jax() -> None:
 def _choose_plugin(is_late: bool) -> None:
     has_jax_metal = installation.installed(JAX_METAL.distribution)
     found = APPLE_PLATFORMS.intersection([*backends.registered(), *([_METAL] if has_jax_metal else [])])
-    spellings = {name.lower(): name for name in ("cpu", *sorted(found))}
-    chosen = [name if name in found else spellings.get(name.lower(), name) for name in backends.chosen_platforms()]
+    chosen = installation.as_spelt(backends.chosen_platforms(), found)
     old_choice = jax.config.values.get("jax_platform_name")
     rivals = [] if chosen else sorted(installation.by_preference(found), key=lambda name: name != old_choice)
     wanted, unwanted = rivals[:1] or [name for name in chosen if name in found], rivals[1:]

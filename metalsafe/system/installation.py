@@ -11,7 +11,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -69,6 +69,13 @@ def is_past_jax_metal() -> bool:
 def has_real_plugin() -> bool:
     """The emulator's stand-ins install the maintained plugins too, but must be able to show them bare."""
     return any(map(installed, [JAX_METAL.distribution] if EMULATED_PROCESSOR in os.environ else PLUGINS))
+
+
+def as_spelt(typed: Iterable[str], platforms: Collection[str]) -> list[str]:
+    """The names in JAX_PLATFORMS, with those of these platforms and of the CPU in the case that JAX insists on."""
+    spellings = {name.lower(): name for name in ("cpu", *sorted(platforms))}
+    names = filter(None, map(str.strip, typed))
+    return [name if name in platforms else spellings.get(name.lower(), name) for name in names]
 
 
 def by_preference(platforms: Collection[str]) -> list[str]:

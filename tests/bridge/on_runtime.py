@@ -135,9 +135,8 @@ def changed_afterwards(send):
     return count
 
 
-@bridged
 def test_core_jax_has_copied_an_array_when_it_returns():
-    assert (changed_afterwards(jax.device_put), changed_afterwards(double)) == (0, 0)
+    assert [changed_afterwards(send) for send in (jax.device_put, jnp.asarray, double)] == [0, 0, 0]
 
 
 def test_metalsafe_has_copied_an_array_when_it_returns():

@@ -67,6 +67,7 @@ def test_a_plain_run_meets_the_error_of_a_mac(emulate, tmp_path):
     script = write_script(tmp_path, "import jax.numpy as jnp; jnp.ones(2)")
     child = metalsafe_command("run", "--emulate", "--plain", "--depth", "runtime", script, cwd=tmp_path)
     assert child.returncode == 1
+    assert "Metal device set to" in child.stdout and "maxCacheSize" in child.stdout
     assert "default_memory_space is not supported" in child.stderr or "unknown attribute code: 22" in child.stderr
 
 
@@ -97,11 +98,11 @@ def test_the_selftest_sees_a_real_abort_and_its_cure(emulate, tmp_path):
 
 @pytest.mark.releases
 @bridged
-def test_an_import_that_comes_too_late_leaves_the_cpu(emulate, tmp_path):
-    source = "import jax; jax.devices(); import metalsafe; print(metalsafe.jit(abs)(jax.numpy.arange(-1, 2)))"
+def test_jax_may_compute_before_metalsafe_is_imported_and_the_plugins_greeting_is_no_output(emulate, tmp_path):
+    source = "import jax; x = jax.numpy.arange(3).cumsum(); import metalsafe; print(x, x.device.platform)"
     child = emulate(write_script(tmp_path, source))
-    assert (child.returncode, child.stdout) == (0, "[1 0 1]\n"), child.stderr
-    assert child.stderr.count("Import metalsafe before the first use of JAX") == 1
+    assert (child.returncode, child.stdout) == (0, "[0 1 3] METAL\n"), child.stderr
+    assert "Metal device set to" in child.stderr and "maxCacheSize" in child.stderr
 
 
 def test_what_is_missing_is_named(tmp_path):

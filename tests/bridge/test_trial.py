@@ -73,8 +73,8 @@ def test_nothing_is_tried_for_a_program_that_chooses_the_cpu(run):
 
 
 @needs_later_jax
-def test_an_import_that_comes_too_late(run):
-    (warning,), trials = run(f"import jax; jax.devices(); import metalsafe; {WORK}")
+def test_an_import_after_jax_has_started_with_metalsafe_off(run):
+    (warning,), trials = run(f"import jax; jax.devices(); import metalsafe; {WORK}", METALSAFE="0")
     assert ("Import metalsafe before the first use of JAX" in warning, trials) == (True, 0)
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from metalsafe.bridge import trial
 from metalsafe.commands import doctor
-from metalsafe.commands.doctor import gpu, switch
+from metalsafe.commands.doctor import gpu, switch, variables
 from metalsafe.commands.doctor import versions as version_checks
 from metalsafe.commands.doctor.findings import Finding
 from metalsafe.system import installation
@@ -141,12 +141,22 @@ def test_rosetta(mac, monkeypatch):
     assert (problem.check, problem.fix) == ("python", installation.new_python_command())
 
 
-@pytest.mark.parametrize("value", ["METAL", "metal,cpu", "cpu", "gpu", "mps"])
+@pytest.mark.parametrize("value", ["cpu", "gpu", "mps"])
 def test_bad_platforms_are_mended(mac, monkeypatch, value):
     monkeypatch.setenv("JAX_PLATFORMS", value)
     assert [problem.fix for problem in mac()] == ["export JAX_PLATFORMS=METAL,cpu"]
-    monkeypatch.setenv("JAX_PLATFORMS", "METAL,cpu")
-    assert mac() == []
+    for mended in ("METAL,cpu", "METAL", "metal, CPU"):
+        monkeypatch.setenv("JAX_PLATFORMS", mended)
+        assert mac() == []
+
+
+def test_it_says_which_of_two_plugins_is_used_and_tries_no_bridge_for_the_other(mac, monkeypatch):
+    monkeypatch.setattr(trial, "run", lambda settings: trial.Verdict("its trial ended with SIGBUS"))
+    assert mac(WORKING | NEW | {"jax-mps": "0.11.1"}) == []
+    (note,) = variables.check_choice(["jax-metal", "jax-mps"])
+    assert "uses mps" in note.detail and "JAX_PLATFORMS=METAL chooses" in note.detail
+    monkeypatch.setenv("JAX_PLATFORMS", "METAL")
+    assert [problem.check for problem in mac(WORKING | NEW | {"jax-mps": "0.11.1"})] == ["bridge"]
 
 
 @pytest.mark.parametrize(

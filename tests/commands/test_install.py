@@ -1,7 +1,6 @@
 """Installed outside the checkout, from a wheel and from a git URL, it works, METALSAFE=1 included."""
 
 import shutil
-import site
 import subprocess
 import sys
 import venv
@@ -45,7 +44,7 @@ def test_installed_copy(tmp_path, source):
     shutil.rmtree(copy)
     # JAX comes from this environment. A folder that a .pth file adds has its own .pth files ignored.
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
     script = write_script(
         tmp_path,
         """

@@ -32,6 +32,7 @@ def examine() -> list[Finding]:
         *versions.check_machine(),
         *versions.check_jax(plugins),
         *versions.check_plugins(plugins),
+        *variables.check_choice(plugins),
         variables.check_platforms(plugins),
         variables.check_settings(),
         switch.check_switch(),

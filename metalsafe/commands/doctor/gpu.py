@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from metalsafe import settings
 from metalsafe.bridge import trial
 from metalsafe.commands.doctor.findings import Finding, judged
-from metalsafe.commands.doctor.variables import check_platforms, check_settings
+from metalsafe.commands.doctor.variables import check_platforms, check_settings, platforms_in_use
 from metalsafe.commands.doctor.versions import plugin_problem, reinstall_command
 from metalsafe.errors import first_line
 from metalsafe.system import installation
@@ -18,7 +18,8 @@ TIME_LIMIT_S = 120.0  # a first import of JAX can take a minute while macOS scan
 
 
 def check_gpu(plugins: list[str]) -> Iterator[Finding]:
-    if installation.needs_bridge() and not installation.jax_metal_problem():
+    is_wanted = BRIDGE.plugin.platform in platforms_in_use(plugins)
+    if is_wanted and installation.needs_bridge() and not installation.jax_metal_problem():
         if check_settings().status == "problem":  # they say where the verdict is stored
             yield Finding("gpu", "note", "not tried until the settings are mended")
             return

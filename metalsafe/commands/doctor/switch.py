@@ -18,7 +18,7 @@ TIME_LIMIT_S = 60.0
 
 # No Worker can run this, since its child imports metalsafe by itself.
 _WAITS_FOR_JAX = "import sys; sys.exit(not any(type(each).__module__ == '_metalsafe_boot' for each in sys.meta_path))"
-_DOES_NOTHING = "so METALSAFE=1 does nothing"
+_EFFECT = "so METALSAFE=1 can only run a script on the CPU"
 
 
 def check_switch() -> Finding:
@@ -27,7 +27,8 @@ def check_switch() -> Finding:
     except ValueError as error:
         return Finding("switch", "problem", str(error), "export METALSAFE=1")
     problem = None if _acts() else _cause()
-    return judged("switch", problem, "on" if is_on else "off; METALSAFE=1 turns it on for all of JAX")
+    state = "off" if _metalsafe_boot.switch_is_off() else "not set; METALSAFE=1 or `import metalsafe` turns it on"
+    return judged("switch", problem, "on" if is_on else state)
 
 
 def _acts() -> bool:
@@ -43,12 +44,12 @@ def _cause() -> Problem:
     files = [path for folder in folders for path in sorted(Path(folder).glob("*metalsafe*.pth"))]  # an editable's too
     if hidden := [str(path) for path in files if _flags(path) & stat.UF_HIDDEN]:
         cause = (
-            f"{Path(hidden[0]).name} has macOS's hidden flag and Python skips it, {_DOES_NOTHING}. The flag can come "
+            f"{Path(hidden[0]).name} has macOS's hidden flag and Python skips it, {_EFFECT}. The flag can come "
             "back under Documents or Desktop: then move the environment elsewhere, or use `metalsafe run`"
         )
         return Problem(cause, shlex.join(["chflags", "nohidden", *hidden]))
     is_there = any(path.name == "metalsafe.pth" for path in files)
-    cause = f"metalsafe.pth {'has no effect' if is_there else 'is missing from site-packages'}, {_DOES_NOTHING}"
+    cause = f"metalsafe.pth {'has no effect' if is_there else 'is missing from site-packages'}, {_EFFECT}"
     source = _own_source()
     fix = pip_command("install", "--force-reinstall", "--no-deps", *(source or ["."]))
     return Problem(cause if source else f"{cause}; go to a checkout of metalsafe", fix)
