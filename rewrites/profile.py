@@ -8,7 +8,7 @@ from metalsafe.ir.exports import shuns_cpu
 from metalsafe.ir.nodes import CALLBACKS, Op
 from metalsafe.reasons import Reason, Why
 from metalsafe.rewrites.registry import ANY, DEFECTS, Defect, Release, Rule
-from metalsafe.rewrites.support import Condition, Support, always
+from metalsafe.rewrites.support import NOT_JAX_METAL, Condition, Support, always
 
 # JAX's generic lowering of these fails, or is an iteration that no GPU should run.
 _NEED_OWN_LOWERING = frozenset({"eig", "eigh", "svd", "schur", "hessenberg", "tridiagonal", "geqp3"})
@@ -45,7 +45,10 @@ class Profile:
     def _has(self, defect: Defect) -> bool:
         if defect.everywhere:
             return True
-        listed = self.support.defects is None or defect.name in self.support.defects
+        if self.support.defects is None:
+            listed = all(rule.family != NOT_JAX_METAL for rule in defect.rules)
+        else:
+            listed = defect.name in self.support.defects
         return listed and defect.macs.include(self.macos, self.chip)
 
     def _defects_of(self, operation: str, finishing: bool) -> list[Defect]:
@@ -57,7 +60,7 @@ class Profile:
         return [d for d in found if "carrier" not in kinds(d) and ("finish" in kinds(d)) == finishing]
 
     def scope_of(self, defect: Defect) -> Condition:
-        """Where this plugin has a defect that it shares with jax-metal."""
+        """Where this plugin has a defect."""
         return self._scopes.get(defect.name, always)
 
     def carrier_rules(self) -> list[Rule]:
@@ -81,6 +84,8 @@ class Profile:
         support = self.support
         if op.name in CALLBACKS or shuns_cpu(op):
             return None
+        if support.unusable:
+            return self.reason(Why.DEFECT, symptom=support.unusable)
         if reason := self.type_refusal(op):
             return reason
         if op.blocks:

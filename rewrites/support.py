@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 import ml_dtypes
 
 from metalsafe.compat.primitives import has_own_lowering
-from metalsafe.ir.nodes import Op, is_float
+from metalsafe.ir.nodes import Op
+from metalsafe.rewrites import when
 from metalsafe.system import installation
 from metalsafe.system.plugins import PLUGINS, Plugin
 
 Condition = Callable[[Op], bool]
+NOT_JAX_METAL = "Other plugins"  # the family of the rules whose defects jax-metal does not have
 
 
 def _names(text: str) -> frozenset[str]:
@@ -33,7 +35,7 @@ class Gap:
 
 @dataclasses.dataclass(frozen=True)
 class Support:
-    """What one version of a plugin can compute."""
+    """What a plugin can compute, from one release until the next that has an entry."""
 
     plugin: Plugin
     version: tuple[int, ...]
@@ -41,8 +43,9 @@ class Support:
     stored_dtypes: frozenset[str] = frozenset()  # others that its buffers can hold
     only: frozenset[str] | None = None  # the operations that it is trusted with; None for all but its gaps
     gaps: tuple[Gap, ...] = ()
-    # The defects that it shares with jax-metal, each with where it has them. None for all, everywhere.
+    # Its defects that a rule cures, each with where it has them. None for all of jax-metal's, everywhere.
     defects: Mapping[str, Condition] | None = None
+    unusable: str = ""  # why it is given no work at all, as a symptom
 
 
 _COMMON = _names("bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32")
@@ -64,74 +67,95 @@ _JAX_METAL_OPERATIONS = _names("""
 """)
 
 
-def _is_complex(op: Op) -> bool:
-    return any(value.dtype.kind == "c" for value in op.inputs)
+def _everywhere(defects: str) -> dict[str, Condition]:
+    return dict.fromkeys(defects.split(), always)
 
 
-def _combines_wide_elements(op: Op) -> bool:
-    combines = op.name != "scatter" or op.params["update_jaxpr"] is not None
-    adds_complex = op.name == "scatter-add" and _is_complex(op)
-    return combines and op.output.dtype.itemsize == 8 and not (op.params["unique_indices"] or adds_complex)
-
-
-def _is_mixed_dot(op: Op) -> bool:
-    """A float32 result of equal half-precision operands is not mixed."""
-    left, right = (value.dtype for value in op.inputs)
-    return op.name == "dot_general" and not (is_float(left) and left == right and op.output.dtype.name == "float32")
-
-
-def _has_options(op: Op) -> bool:
-    return op.params.get("subset_by_index") is not None or op.params.get("algorithm") is not None
-
-
-def _is_complete_and_tall(op: Op) -> bool:
-    rows, columns = op.inputs[0].shape[-2:]
-    return op.params["full_matrices"] and rows > columns
-
-
-def _approximates(op: Op) -> bool:
-    """Where jax-mps's `approx_top_k` leaves its exact path. The CPU's never does."""
-    size = op.inputs[0].shape[op.params["reduction_dimension"]]
-    return not op.params["aggregate_to_topk"] or (op.params["k"] > 1 and size >= 16384)
+def _unusable(distribution: str, symptom: str) -> Support:
+    return Support(PLUGINS[distribution], (0, 0, 0), _COMMON, defects={}, unusable=symptom)
 
 
 _SCATTERS = _names("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-_SMALL_TYPES = {"no_float8": always, "no_small_integers": always}
+_SMALL_TYPES = _everywhere("no_float8 no_small_integers")
 _EVERY_PLUGIN = (
     Gap(_names("rng_uniform rng_bit_generator"), "does not give the CPU's random bits"),
     Gap(_names("ffi_call"), "cannot call foreign code"),
 )
+_NO_PIVOTS = Gap(_names("tridiagonal_solve"), "solves a complex system without exchanging rows", when.is_complex)
+_MLX_POLES = Gap(
+    _names("log log1p pow logistic sin cos sinh cosh tanh asin acos atan asinh acosh atanh"),
+    "differs from the CPU in complex functions of infinities and NaNs",
+    when.is_complex,
+)
+# What Apple's framework gets wrong for every program that uses it, and not only for jax-metal.
+_MPSGRAPH = _everywhere("""
+    extremum_drops_nan clamp_drops_nan reduction_drops_nan argmax_misses_nan number_from_nan subnormals_flushed
+    total_order_ignored sort_by_several_keys sort_drops_comparator sort_of_major_axis top_k_unreliable
+    gather_not_clamped scatter_not_dropped crowded_scatter long_sum batched_half_product
+    large_pad_of_many_axes pad_of_many_rows many_axes many_axes_carried huge_array
+""") | dict.fromkeys(["pooling_drops_nan", "pooling_by_running_sum"], when.of_floats)
+
+_JAX_MPS_GAPS = (
+    *_EVERY_PLUGIN,
+    _MLX_POLES,
+    _NO_PIVOTS,
+    Gap(_names("eig"), "has no eigenvalue solver for general matrices"),
+    Gap(_names("geqrf householder_product"), "has QR only as a whole, and no Householder reflectors"),
+    Gap(_names("qr"), "has no QR with pivoting", lambda op: op.params.get("pivoting", False)),
+    Gap(_names("qr"), "fills the further columns of a complete Q with zeros", when.is_complete_and_tall),
+    Gap(_names("eigh svd"), "takes no `subset_by_index` or `algorithm`", when.has_options),
+    Gap(_names("cholesky triangular_solve"), "does not show a failure as the CPU does", when.is_complex),
+    Gap(
+        _names("sort"), "sorts complex numbers by one key", lambda op: op.params["num_keys"] > 1 and when.is_complex(op)
+    ),
+    Gap(_names("rem"), "loses the digits of a remainder of floats", when.has_inexact_quotient),
+    Gap(_names("round"), "rounds some numbers up that are below a half", lambda op: op.params["rounding_method"] == 0),
+    Gap(
+        _names("dot_general conv_general_dilated mps.sdpa mps.sdpa_bwd mps.sdpa_causal mps.sdpa_causal_bwd"),
+        "had started before metalsafe was imported, and so may round float32 products to 11 bits",
+        when.rounds_to_tf32,
+    ),
+)
+_JAX_MPS_DEFECTS = {
+    **_SMALL_TYPES,
+    **_everywhere("scatter_with_body custom_reduction bitwise_reduction custom_window pooling_tangent"),
+    **_everywhere("scatter_spills integer_dot product_of_mixed_types no_cholesky argmax_misses_nan"),
+    **_everywhere("total_order_ignored arithmetic_shift_of_unsigned complex_by_product subnormals_flushed"),
+    **_everywhere("division_rounds_integers tridiagonal_without_pivots"),
+    "approximate_top_k": when.approximates,
+    "cumulative_lowering": when.compares_floats,
+    "no_triangular_solve": lambda op: not op.params["unit_diagonal"],
+    "number_from_nan": lambda op: op.name == "sign",
+    "top_k_unreliable": when.may_hold_nan,
+}
 
 SUPPORT = (
     Support(PLUGINS["jax-metal"], (0, 1, 1), _COMMON, _names("float64"), only=_JAX_METAL_OPERATIONS),
     Support(
         PLUGINS["jax-mps"],
-        (0, 11, 1),
+        (0, 10, 11),
         _WITH_COMPLEX,
-        gaps=(
-            *_EVERY_PLUGIN,
-            Gap(_names("eig"), "has no eigenvalue solver for general matrices"),
-            Gap(_names("geqrf householder_product"), "has QR only as a whole, and no Householder reflectors"),
-            Gap(_names("qr"), "has no QR with pivoting", lambda op: op.params.get("pivoting", False)),
-            Gap(_names("qr"), "fills the further columns of a complete Q with zeros", _is_complete_and_tall),
-            Gap(_names("eigh svd"), "takes no `subset_by_index` or `algorithm`", _has_options),
-        ),
-        defects={
-            **_SMALL_TYPES,
-            **dict.fromkeys(_names("scatter_with_body custom_reduction bitwise_reduction custom_window"), always),
-            "pooling_tangent": always,
-            "approximate_top_k": _approximates,
-            "cumulative_lowering": lambda op: op.name == "cumlogsumexp",
-        },
+        gaps=_JAX_MPS_GAPS,
+        defects=_JAX_MPS_DEFECTS | _everywhere("scatter_reads_reversed"),
     ),
+    Support(
+        PLUGINS["jax-mps"],
+        (0, 10, 0),
+        _WITH_COMPLEX,
+        gaps=_JAX_MPS_GAPS,
+        defects=_JAX_MPS_DEFECTS | _everywhere("reversal_misread sort_by_several_keys"),
+    ),
+    _unusable("jax-mps", "is not used before release 0.10, whose wrong values are not listed. Upgrade it"),
     Support(
         PLUGINS["applejax"],
         (0, 9, 7),
         _WITH_COMPLEX,
         gaps=(
             *_EVERY_PLUGIN,
-            Gap(_names("sort"), "crashes on a complex sort", _is_complex),
-            Gap(_names("conv_general_dilated"), "has no complex convolution", _is_complex),
+            _NO_PIVOTS,
+            Gap(_names("sort"), "crashes on a complex sort", when.is_complex),
+            Gap(_names("conv_general_dilated"), "has no complex convolution", when.is_complex),
+            Gap(_names("conv_general_dilated"), "miscomputes a convolution of this size", when.is_large_convolution),
             Gap(
                 _names("cholesky geqrf householder_product svd eigh eig schur"),
                 "cannot factorize a matrix inside a loop or a cond",
@@ -146,29 +170,41 @@ SUPPORT = (
         ),
         defects={
             **_SMALL_TYPES,
-            "reads_empty_array": always,
+            **_MPSGRAPH,
+            **_everywhere("reads_empty_array integer_dot product_of_mixed_types tridiagonal_without_pivots"),
+            "interior_pad": lambda op: op.output.size >= 65_536,  # the rules for large pads take only edges
+            "cumulative_lowering": when.compares_floats,
             # JAX's generic LU scatters with an empty array of indices.
             "no_general_lu": lambda op: not has_own_lowering(op.primitive, "mps"),
         },
     ),
-    Support(
-        PLUGINS["metaljax"], (0, 11, 9), _WITH_COMPLEX | _FLOAT8 | {"int4", "uint4"}, gaps=_EVERY_PLUGIN, defects={}
+    _unusable(
+        "jax-metallib", "is not used, since it rounds large products to float16, and its other faults are not known"
     ),
     Support(
+        PLUGINS["metaljax"],
+        (0, 11, 8),
+        _WITH_COMPLEX | _FLOAT8 | {"int4", "uint4"},
+        gaps=(*_EVERY_PLUGIN, _MLX_POLES),
+        defects=_everywhere("subnormals_flushed"),
+    ),
+    _unusable("metaljax", "is not used before release 0.11.8, which corrected its scans, shifts and `rem`. Upgrade it"),
+    Support(
         PLUGINS["jax-graft"],
-        (0, 0, 5),
+        (0, 0, 4),
         _WITH_COMPLEX | _FLOAT8,
         _names("float64 complex128"),
         gaps=(
             *_EVERY_PLUGIN,
-            Gap(_SCATTERS, "has no combining scatter of 64-bit elements", _combines_wide_elements),
+            Gap(_SCATTERS, "has no combining scatter of 64-bit elements", when.combines_wide_elements),
             Gap(_names("fft"), "has no FFT of this length", lambda op: max(op.params["fft_lengths"]) >= 1 << 23),
+            _NO_PIVOTS,
         ),
         defects={
-            "no_small_integers": always,
-            "product_of_mixed_types": _is_mixed_dot,
-            "dot_algorithm": always,
+            **_everywhere("no_small_integers dot_algorithm round_trip_removed"),
+            "product_of_mixed_types": when.is_mixed_dot,
             "no_mulhi": lambda op: op.output.dtype.itemsize == 8,
+            "subnormals_flushed": lambda op: op.name == "convert_element_type",
         },
     ),
 )

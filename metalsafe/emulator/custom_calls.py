@@ -3,10 +3,8 @@
 Each model takes the call's operands and, by keyword, `config` and the types of the results, `out`.
 """
 
-import concurrent.futures
-import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,10 +13,9 @@ import numpy as np
 from jax import lax
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
-from jax._src.lib.mlir.dialects import func
 
 from . import stablehlo
-from .backend import enable_x64
+from .editing import Editor
 
 
 def _primitive(name: str) -> Any:
@@ -49,7 +46,7 @@ def _rope_backward(x: Any, offset: Any, cotangent: Any, *, config: str, **_: Any
     return jax.vjp(lambda x: _rope(x, offset, config=config), x)[1](cotangent)
 
 
-def _qr_padded_with_zeros(a: Any, *, out: list[Any], **_: Any) -> list[Any]:
+def _qr_padded_with_zeros(a: Any, *, out: Sequence[Any], **_: Any) -> list[Any]:
     factors = linalg.qr(_wide(a), full_matrices=False)
     return [jnp.pad(x, [(0, n - m) for m, n in zip(x.shape, spec.shape)]) for x, spec in zip(factors, out)]
 
@@ -58,7 +55,7 @@ def _eigh(a: Any, lower: bool) -> Any:
     return linalg.eigh(_wide(a), lower=lower, symmetrize_input=False)
 
 
-def _svd(a: Any, *, out: list[Any], **_: Any) -> list[Any]:
+def _svd(a: Any, *, out: Sequence[Any], **_: Any) -> list[Any]:
     if len(out) == 1:
         return [linalg.svd(_wide(a), compute_uv=False)]
     full = (out[1].shape[-1], out[2].shape[-2]) == a.shape[-2:]
@@ -70,7 +67,7 @@ def _eig(a: Any, left: bool, right: bool) -> list[Any]:
     return list(linalg.eig(_wide(a), compute_left_eigenvectors=left, compute_right_eigenvectors=right))
 
 
-def _schur(a: Any, *, out: list[Any], **_: Any) -> Any:
+def _schur(a: Any, *, out: Sequence[Any], **_: Any) -> Any:
     return linalg.schur(_wide(a))[: len(out)]
 
 
@@ -85,7 +82,7 @@ def _tridiagonal_solve(*operands: Any, **_: Any) -> Any:
     return linalg.tridiagonal_solve(*map(_wide, operands))
 
 
-def _fft(x: Any, *, config: str, out: list[Any], **_: Any) -> list[Any]:
+def _fft(x: Any, *, config: str, out: Sequence[Any], **_: Any) -> list[Any]:
     options = json.loads(config)
     return [getattr(jnp.fft, options["fft_type"])(x, options["n"]), jnp.zeros(out[1].shape)]
 
@@ -149,17 +146,11 @@ def described(module: Any) -> frozenset[str]:
 
 def replaced(module: Any) -> Any:
     """A module that XLA can compile, in which a function stands for each call that has a model."""
-    module, merged = stablehlo.copy(module), {}
-    for op in [op for op in stablehlo.nested(module.operation) if stablehlo.target(op) in MODELS]:
-        call = stablehlo.target(op), _config(op), stablehlo.specs(op.operands), stablehlo.specs(op.results)
-        with module.context, op.location, mlir.ir.InsertionPoint(op):
-            if call not in merged:
-                merged[call] = mlir.merge_mlir_modules(module, "model", mlir.ir.Module.parse(_model(*call)))
-            results = func.CallOp([result.type for result in op.results], merged[call], list(op.operands)).results
-        for old, new in zip(op.results, results, strict=True):
-            old.replace_all_uses_with(new)
-        op.erase()
-    return module
+    editor = Editor(module)
+    for op in editor.originals:
+        if model := MODELS.get(stablehlo.target(op)):
+            editor.replace(op, model, op.operands, config=_config(op), out=stablehlo.specs(op.results))
+    return editor.finish()
 
 
 def _config(op: Any) -> str:
@@ -168,19 +159,3 @@ def _config(op: Any) -> str:
         options = op.attributes["mhlo.backend_config"]
         return json.dumps({item.name: getattr(item.attr, "value", item.attr) for item in options}, default=str)
     return getattr(op.attributes["backend_config"], "value", "") if "backend_config" in op.attributes else ""
-
-
-@functools.lru_cache(maxsize=256)
-def _model(target: str, config: str, operands: tuple[Any, ...], out: tuple[Any, ...]) -> bytes:
-    def model(*arrays: Any) -> list[Any]:
-        results = jax.tree.leaves(MODELS[target](*arrays, config=config, out=list(out)))
-        return [jnp.asarray(x, spec.dtype) for x, spec in zip(results, out, strict=True)]
-
-    def lower() -> bytes:
-        wide = any(spec.dtype.name in ("int64", "uint64", "float64", "complex128") for spec in (*operands, *out))
-        with enable_x64(wide), stablehlo.with_constants_inside(), jax.default_device(jax.devices("cpu")[0]):
-            return mlir.module_to_bytecode(jax.jit(model, keep_unused=True).lower(*operands).compiler_ir())
-
-    # JAX keeps traces and option scopes per thread, so in a fresh one the caller's cannot leak in.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(lower).result()

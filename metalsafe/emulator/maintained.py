@@ -1,4 +1,4 @@
-"""Makes the stand-in refuse what a maintained plugin refuses. All else is computed by XLA, and so is right."""
+"""Makes the stand-in refuse what a maintained plugin refuses. wrong_values.py has what it miscomputes."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""What the maintained plugins cannot do, by their own documents and source. docs/plugins.md cites them."""
+"""What the maintained plugins refuse or get wrong, by their own documents and source. docs/plugins.md cites them."""
 
 import dataclasses
 import enum
@@ -39,29 +39,47 @@ class StandIn:
     # Patterns for the types of buffer that raise when sent to the GPU, and that lose their digits there.
     refused_buffers: str = ""
     narrowed_buffers: str = ""
+    wrong_values: str = ""  # names of functions in wrong_values.py
 
 
 CALLBACKS = ("debug_callback", "debug_print", "pure_callback", "io_callback")
 _SUB_BYTE = Gap("an integer of under 8 bits", gaps.holding(gaps.SUB_BYTE))
 
+_JAX_MPS = StandIn(
+    "0.11.1",
+    Wheel(">=0.11,<0.12", "defef43da225b50689e72300f33772610003189377cc09b0acb0f9a1364d4e2a", "jax_plugins.mps"),
+    (
+        # The plugin narrows these and goes on. To refuse them is stricter, and shows the loss.
+        Gap("float64 or complex128", gaps.holding(gaps.DOUBLE)),
+        _SUB_BYTE,
+        Gap("a float of 8 bits or fewer", gaps.holding(gaps.TINY_FLOAT)),
+        Gap("a scatter of several operands", gaps.scatter_of_several, Fails.AT_FIRST_RUN),
+        Gap("a scatter with a custom body", gaps.custom_scatter, Fails.AT_FIRST_RUN),
+        Gap("a bitwise reduction", gaps.bitwise_reduction, Fails.AT_FIRST_RUN),
+        Gap("a custom reduction", gaps.custom_reduction, Fails.AT_FIRST_RUN),
+        Gap("a custom window reduction", gaps.custom_window, Fails.AT_FIRST_RUN),
+        Gap("Householder reflectors", gaps.householder_reflectors, Fails.AT_FIRST_RUN),
+    ),
+    lowers=("eigh", "svd", "qr"),
+    refused_buffers=f"{gaps.DOUBLE}|{gaps.SUB_BYTE}|{gaps.TINY_FLOAT}",
+    wrong_values="""
+        spilled_updates reversed_updates integer_product narrow_product tf32_product failed_cholesky singular_solve
+        integer_quotient inexact_remainder round_by_floor complex_by_product complex_poles flushed_subnormals
+        flushed_cast unsigned_shift partial_order argmax_without_nan running_extremum_without_nan top_k_without_nan
+        sign_of_nan
+    """,
+)
+
+# An earlier release with faults of its own is named as pip would ask for it.
 STAND_INS = {
-    "jax-mps": StandIn(
-        "0.11.1",
-        Wheel(">=0.11,<0.12", "defef43da225b50689e72300f33772610003189377cc09b0acb0f9a1364d4e2a", "jax_plugins.mps"),
-        (
-            # The plugin narrows these and goes on. To refuse them is stricter, and shows the loss.
-            Gap("float64 or complex128", gaps.holding(gaps.DOUBLE)),
-            _SUB_BYTE,
-            Gap("a float of 8 bits or fewer", gaps.holding(gaps.TINY_FLOAT)),
-            Gap("a scatter of several operands", gaps.scatter_of_several, Fails.AT_FIRST_RUN),
-            Gap("a scatter with a custom body", gaps.custom_scatter, Fails.AT_FIRST_RUN),
-            Gap("a bitwise reduction", gaps.bitwise_reduction, Fails.AT_FIRST_RUN),
-            Gap("a custom reduction", gaps.custom_reduction, Fails.AT_FIRST_RUN),
-            Gap("a custom window reduction", gaps.custom_window, Fails.AT_FIRST_RUN),
-            Gap("Householder reflectors", gaps.householder_reflectors, Fails.AT_FIRST_RUN),
+    "jax-mps": _JAX_MPS,
+    "jax-mps==0.10.10": dataclasses.replace(
+        _JAX_MPS,
+        version="0.10.10",
+        wheel=Wheel(
+            ">=0.10,<0.11", "029f29b00c4abfbb942fc5a9b57308879e209e94c99a94f5069fd87055157fc1", "jax_plugins.mps"
         ),
-        lowers=("eigh", "svd", "qr"),
-        refused_buffers=f"{gaps.DOUBLE}|{gaps.SUB_BYTE}|{gaps.TINY_FLOAT}",
+        wrong_values=f"{_JAX_MPS.wrong_values} reversed_operand first_key_only",
     ),
     "metaljax": StandIn(
         "0.11.9",
@@ -69,6 +87,7 @@ STAND_INS = {
         (Gap("computing in float64 or complex128", gaps.double_beyond_casts),),
         lowers=("eigh", "svd", "eig", "schur", "hessenberg", "tridiagonal", *CALLBACKS),
         narrowed_buffers=gaps.DOUBLE,
+        wrong_values="complex_poles flushed_subnormals flushed_cast",
     ),
     "jax-graft": StandIn(
         "0.0.5",
@@ -83,6 +102,7 @@ STAND_INS = {
             Gap("mulhi of 64-bit integers", gaps.wide_mulhi),
         ),
         lowers=("eigh", "svd", *CALLBACKS),
+        wrong_values="removed_round_trip flushed_cast",
     ),
     "applejax": StandIn(
         "0.9.7",
@@ -98,5 +118,10 @@ STAND_INS = {
             ),
         ),
         lowers=("eigh", "svd", "eig", "schur"),
+        wrong_values="integer_product extremum_without_nan argmax_without_nan partial_order flushed_subnormals",
     ),
 }
+
+
+def distribution(stand_in: str) -> str:
+    return stand_in.partition("==")[0]

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 from metalsafe.system import installation, plugins
 
 from . import build, wheels
-from .plugins import STAND_INS
+from .plugins import STAND_INS, distribution
 
 VARIABLE = "METALSAFE_EMULATOR"
 JAX_METAL = "jax-metal"
@@ -49,7 +49,7 @@ class Settings:
 
     @property
     def platform(self) -> str:
-        return plugins.PLUGINS[self.plugin].platform
+        return plugins.PLUGINS[distribution(self.plugin)].platform
 
     @property
     def version(self) -> str:
@@ -76,7 +76,7 @@ def choose(
     _require("plugin", plugin, PLUGINS)
     _require("depth", depth, get_args(Depth))
     if macos is None:
-        macos = max(USUAL_MACOS, plugins.PLUGINS[plugin].macos[0])
+        macos = max(USUAL_MACOS, plugins.PLUGINS[distribution(plugin)].macos[0])
     if not isinstance(macos, int) or macos < OLDEST_MACOS:
         raise ValueError(f"macos={macos!r} is not valid: use a major version, {OLDEST_MACOS} or later")
     if depth == "runtime" and plugin != JAX_METAL:
@@ -134,10 +134,11 @@ def _distribution(settings: Settings) -> Path:
     """A folder that, once on the path, makes importlib.metadata find the plugin."""
     if folder := wheels.python_side(settings.plugin):
         return folder
-    name = f"{settings.plugin.replace('-', '_')}-{settings.version}"
+    project = distribution(settings.plugin)
+    name = f"{project.replace('-', '_')}-{settings.version}"
     metadata = _DISTRIBUTIONS / name / f"{name}.dist-info" / "METADATA"
     if not metadata.exists():
-        build.write(metadata, f"Metadata-Version: 2.1\nName: {settings.plugin}\nVersion: {settings.version}\n".encode())
+        build.write(metadata, f"Metadata-Version: 2.1\nName: {project}\nVersion: {settings.version}\n".encode())
     return _DISTRIBUTIONS / name
 
 

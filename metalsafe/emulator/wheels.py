@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 
 from . import build
 from .errors import EmulatorError
-from .plugins import STAND_INS
+from .plugins import STAND_INS, distribution
 
 # JAX finds a plugin by its place on the path and would start it, which cannot work without a Mac's library.
 _DISARM = b"""
@@ -28,14 +28,14 @@ def python_side(plugin: str) -> Path | None:
     """A folder for the path that holds the wheel's Python files and metadata; None on a JAX that the wheel refuses."""
     if not accepts_this_jax(plugin):
         return None
-    folder = build.CACHE / "distributions" / f"{plugin}-{STAND_INS[plugin].version}-python"
+    folder = build.CACHE / "distributions" / f"{distribution(plugin)}-{STAND_INS[plugin].version}-python"
     build.make_once(folder, functools.partial(_fetch, plugin))
     return folder
 
 
 def _fetch(plugin: str, draft: Path) -> Path:
     wheel, unpacked = STAND_INS[plugin].wheel, draft / "unpacked"
-    requirement = f"{plugin}=={STAND_INS[plugin].version}"
+    requirement = f"{distribution(plugin)}=={STAND_INS[plugin].version}"
     options = ["-q", "--no-deps", "--only-binary=:all:", "--platform=macosx_26_0_arm64", "--python-version=3.13"]
     build.run(f"download {requirement}", [*build.pip(), "download", *options, "-d", draft, requirement])
     (file,) = draft.glob("*.whl")

@@ -18,6 +18,12 @@ from metalsafe.rewrites.samples import floats
 
 PLUGIN = sys.argv[1]
 X = floats(4, 64)
+if PLUGIN == "jax-mps":
+    from jax_plugins.mps import ops
+
+    gelu, attention = ops.gelu, ops.sdpa
+else:
+    gelu, attention = jax.nn.gelu, jax.nn.dot_product_attention
 
 
 def factorizations(x):
@@ -32,8 +38,8 @@ def factorizations(x):
 
 def network(x):
     def loss(x):
-        heads = jax.nn.gelu(x).reshape(1, 4, 4, 16)
-        both = [jax.nn.dot_product_attention(heads, heads, heads, is_causal=causal) for causal in (False, True)]
+        heads = gelu(x).reshape(1, 4, 4, 16)
+        both = [attention(heads, heads, heads, is_causal=causal) for causal in (False, True)]
         return jax.nn.sigmoid(sum(both)).sum()
 
     return jax.value_and_grad(loss)(x)
@@ -44,7 +50,7 @@ PROGRAMS = {
     "orthogonal": lambda x: jax.nn.initializers.orthogonal()(jax.random.key(0), (4, 4)) @ x,
     "network": network,
     "functions": lambda x: (jnp.sinh(x), jnp.arctan(x), lax.erf(x), jnp.fft.irfft(jnp.fft.rfft(x))),
-    "in_scan": lambda x: lax.scan(lambda c, row: (jax.nn.gelu(c + row), lax.erf(c)), x[0], x),
+    "in_scan": lambda x: lax.scan(lambda c, row: (gelu(c + row), lax.erf(c)), x[0], x),
 }
 if PLUGIN in ("metaljax", "jax-graft"):
     PROGRAMS["solves"] = lambda x: (
@@ -56,7 +62,6 @@ if PLUGIN in ("metaljax", "applejax"):
 if PLUGIN == "metaljax":
     PROGRAMS["reductions"] = lambda x: (lax.linalg.hessenberg(x[:, :4]), lax.linalg.tridiagonal(x[:, :4]))
 if PLUGIN == "jax-mps":
-    from jax_plugins.mps import ops
 
     def fused(x):
         normed = ops.layer_norm(ops.rms_norm(x, x[0]), x[1], x[2])
@@ -93,6 +98,6 @@ if PLUGIN == "jax-mps":
     with jax.enable_x64(True):
         assert_equal(metalsafe.jit(factorizations)(np.float64(X)), on_plain_cpu(factorizations, np.float64(X)))
     with jax.enable_x64(True), metalsafe.configure(float64="float32"):
-        _, calls = run(metalsafe.jit, lambda x: jnp.linalg.qr(jax.nn.gelu(x.astype(np.float64)))[1].astype(x.dtype))
+        _, calls = run(metalsafe.jit, lambda x: jnp.linalg.qr(gelu(x.astype(np.float64)))[1].astype(x.dtype))
     assert {call.split()[0] for call in calls} == {"mps.qr", "mps.gelu"}
 print(json.dumps(sorted(targets)))

@@ -11,4 +11,5 @@ def needs_wheel(plugin):
     return pytest.mark.skipif(not wheels.accepts_this_jax(plugin), reason=reason)
 
 
-each_plugin = pytest.mark.parametrize("plugin", [pytest.param(name, marks=needs_wheel(name)) for name in STAND_INS])
+NEWEST = [pytest.param(name, marks=needs_wheel(name)) for name in STAND_INS if "==" not in name]
+each_plugin = pytest.mark.parametrize("plugin", NEWEST)
