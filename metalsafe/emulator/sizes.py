@@ -28,8 +28,8 @@ def in_op(op: Op, operands: list[Type], macos: int, chip: int | None) -> Iterato
         yield from _in_pad(op, operands[0].shape, result.shape)
     elif name.startswith("conv_2d"):
         yield from _in_convolution(op, operands, macos)
-    elif name == "sort" and op.ints(1)[0] % len(result.shape) < len(result.shape) - 4:
-        yield "a sort along an axis outside the last four (pytorch#184844)"
+    elif name == "sort":
+        yield from _in_sort(result, op.ints(1)[0] % len(result.shape), macos)
     elif name.startswith("gather"):
         yield from _in_gather(op, operands, macos)
     elif name == "scatter_nd":
@@ -46,6 +46,15 @@ def _in_product(op: Op, operands: list[Type], chip: int | None) -> Iterator[str]
         yield "a matrix product that sums 32,767 terms or more, on M1 and M2 (pytorch#195163)"
     if (chip is None or chip >= 5) and operands[0].dtype.itemsize == 2 and len(result.shape) > 2:
         yield "a half-precision matrix product of more than two axes, on M5 (pytorch#180776)"
+
+
+def _in_sort(keys: Type, axis: int, macos: int) -> Iterator[str]:
+    if axis < len(keys.shape) - 4:
+        yield "a sort along an axis outside the last four (pytorch#184844)"
+    if math.prod(keys.shape[axis + 1 :]) > 2**22:
+        yield "a sort of more than 2**22 columns (pytorch#183885)"
+    if macos >= 15 and keys.dtype.kind in "iu" and keys.dtype.itemsize == 8 and keys.shape[axis] > 256:
+        yield "a sort of more than 256 64-bit integers, after macOS 15.4 (pytorch#155560)"
 
 
 def _in_pad(op: Op, before: tuple[int, ...], after: tuple[int, ...]) -> Iterator[str]:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metalsafe.ir.nodes import Op, is_float, is_integer
-from metalsafe.rewrites.algorithms.axes import strided
+from metalsafe.ir.nodes import Op, is_float, is_integer, limits
+from metalsafe.rewrites.algorithms.axes import grouped, is_half, other_axes
+from metalsafe.rewrites.algorithms.selection import least, picked
 from metalsafe.rewrites.registry import Example, Macs, Match, rules_of
 from metalsafe.rewrites.rules.conditions import exceeds_float32, plain_defect
 from metalsafe.rewrites.samples import array, floats, ints
@@ -16,6 +17,8 @@ from metalsafe.rewrites.samples import array, floats, ints
 rule = rules_of("Order")
 
 _COMPARISONS = {"eq_to": lax.eq, "lt_to": lax.lt, "le_to": lax.le}
+_MOST_SORTS = 2**22
+_STABLE_ON_CPU = 16  # the longest row that the CPU's unstable sort handles by insertion
 
 
 def _total_order(x: Any) -> Any:
@@ -83,6 +86,61 @@ def sort_drops_comparator(op: Op) -> Match | None:
 def sort_by_canonical_key(*operands: Any, dimension: int, no_nan: bool) -> Any:
     """Floats are sorted by a copy in which all zeros are 0 and all NaNs are the positive one."""
     return lax.sort((_canonical(operands[0], no_nan=no_nan), *operands), dimension, is_stable=True)[1:]
+
+
+@plain_defect(
+    "sort", symptom="loses the positions after the 256th in a sort of 64-bit integers", source="pytorch#155560"
+)
+def sort_of_wide_keys(op: Op) -> Match | None:
+    key = op.inputs[0]
+    if is_integer(key.dtype) and key.dtype.itemsize == 8 and key.shape[op.params["dimension"]] > 256:
+        return Match(fits=key.within(*limits(np.dtype(np.int32))))
+    return None
+
+
+@rule(
+    sort_of_wide_keys,
+    evidence="compiler",
+    example=Example(jnp.argsort, (ints(512, below=99, dtype=np.int64) - 50) << 29, x64=True),
+    near_miss=Example(jnp.argsort, ints(512, below=99)),
+)
+def sort_by_halves(key: Any, *others: Any, dimension: int, fits: bool) -> list[Any]:
+    """A sort by 64-bit integers becomes a stable sort by their lower 32 bits, and another by their upper 32."""
+    if fits:
+        low, *rest = lax.sort((key.astype(np.int32), *others), dimension, is_stable=True)
+        return [low.astype(key.dtype), *rest]
+    shift = key.dtype.type(32)
+    halves = (key >> shift).astype(f"{key.dtype.kind}4"), key.astype(np.uint32)
+    high, low, *rest = sort_once_per_key(*halves, *others, dimension=dimension, num_keys=2)
+    return [high.astype(key.dtype) << shift | low.astype(key.dtype), *rest]
+
+
+@plain_defect("sort", symptom="gives wrong positions in a large sort along the first axis", source="pytorch#183885")
+def sort_of_many_columns(op: Op) -> bool:
+    """The report has 2^22 + 1 columns of 3, and no cause. So this avoids both so many sorts and so long a stride."""
+    shape, axis = op.output.shape, op.params["dimension"]
+    strided = math.prod(shape[axis + 1 :]) > 1
+    return (op.output.size if strided else op.output.size // shape[axis]) > _MOST_SORTS
+
+
+@rule(
+    sort_of_many_columns,
+    evidence="compiler",
+    example=Example(lambda x: jnp.argsort(x, 0), lambda: floats(2, 2**22 + 1)),
+    near_miss=Example(lambda x: jnp.argsort(x, 0), lambda: floats(3, 2**10 + 1)),
+)
+def sort_as_rows(*operands: Any, dimension: int, original: Any, out: Any) -> list[Any]:
+    """A sort of over 2^22 elements is done along the last axis, and on at most 2^22 rows at a time."""
+    others = other_axes(out.ndim, [dimension])
+    arrays = [grouped(x, others, [dimension]) for x in operands]
+    step = -(-len(arrays[0]) // -(-len(arrays[0]) // _MOST_SORTS))
+    pieces = [original(*(x[i : i + step] for x in arrays), dimension=1) for i in range(0, len(arrays[0]), step)]
+    return [_restored(lax.concatenate(parts, 0), out.shape, dimension) for parts in zip(*pieces)]
+
+
+def _restored(rows: Any, shape: tuple[int, ...], axis: int) -> Any:
+    """Rows that were taken along an axis of an array of this shape, put back along it."""
+    return jnp.moveaxis(rows.reshape(*shape[:axis], *shape[axis + 1 :], -1), -1, axis)
 
 
 @plain_defect("sort", symptom="rounds sorted integers to float32", source="M3")
@@ -155,13 +213,6 @@ def sort_as_vector(*operands: Any, dimension: int, original: Any, out: Any) -> A
     return [x.reshape(out.shape) for x in original(*(x.ravel() for x in operands), dimension=0)]
 
 
-def _first_by(key: Any, x: Any, axis: int, count: int) -> list[Any]:
-    """The elements with the least keys, and their positions."""
-    axis %= x.ndim
-    _, *results = lax.sort((key, x, lax.broadcasted_iota(np.int32, x.shape, axis)), axis, is_stable=True)
-    return [strided(result, axis, 0, count) for result in results]
-
-
 @plain_defect("top_k", symptom="never picks NaN or -inf in `top_k`, and rounds its integers", source="jax#21397")
 def top_k_unreliable(op: Op) -> bool:
     # A JAX that gives it an axis also writes it as a composite, which the plugin refuses for any type.
@@ -174,9 +225,14 @@ def top_k_unreliable(op: Op) -> bool:
     example=Example(lambda x: lax.top_k(x, 3), array([np.nan, -np.inf, np.inf, 0])),
     near_miss=Example(jnp.sort, floats(5)),
 )
-def top_k_by_sort(x: Any, *, k: int, axis: int = -1) -> list[Any]:
-    """`top_k` becomes a stable sort by the inverted bits of its operand, and a slice."""
-    return _first_by(~_total_order(x), x, axis, k)
+def top_k_by_sort(x: Any, *, k: int, out: Any, axis: int = -1) -> list[Any]:
+    """`top_k` becomes a stable sort by the inverted bits of its operand, or a reduction for each of a few results.
+    Of a long row it searches only the `k` runs with the largest maxima.
+    """
+    axis %= x.ndim
+    rows = grouped(x, other_axes(x.ndim, [axis]), [axis])
+    places = least(~_total_order(rows), k)
+    return [_restored(result, out.shape, axis) for result in (picked(rows, places), places)]
 
 
 @plain_defect("approx_top_k", symptom="refuses `approx_max_k` and `approx_min_k`", source="compiler")
@@ -190,7 +246,19 @@ def approximate_top_k(op: Op) -> bool:
     example=Example(lambda x: lax.approx_max_k(x, 2), floats(8)),
     near_miss=Example(lambda x: lax.top_k(x, 2), floats(8)),
 )
-def exact_top_k(x: Any, *, reduction_dimension: int, is_max_k: bool, out: Any) -> list[Any]:
-    """`approx_max_k` and `approx_min_k` become a sort and a slice, which are exact, as they are on the CPU."""
-    key = ~_total_order(_canonical(x)) if is_max_k else x
-    return _first_by(key, x, reduction_dimension, out.shape[reduction_dimension])
+def exact_top_k(x: Any, *, reduction_dimension: int, is_max_k: bool, out: Any) -> Any:
+    """`approx_max_k` and `approx_min_k` are computed like `top_k`, and so are exact, as they are on the CPU.
+
+    Ties are the rule among 16-bit floats, and the CPU leaves them in the order of its unstable sort. So it gets those.
+    """
+    axis = reduction_dimension % x.ndim
+    rows, count = grouped(x, other_axes(x.ndim, [axis]), [axis]), out.shape[axis]
+    if is_half(x.dtype) and count > 1 and rows.shape[1] > _STABLE_ON_CPU:
+        return NotImplemented
+    keys = ~_total_order(_canonical(rows)) if is_max_k else _total_order(_canonical(rows))
+    if count > 1:
+        places = least(keys, count)
+    else:  # here the CPU takes the last of a tie
+        places = lax.broadcasted_iota(np.int32, rows.shape, 1)
+        places = jnp.where(keys == keys.min(1, keepdims=True), places, np.int32(0)).max(1, keepdims=True)
+    return [_restored(result, out.shape, axis) for result in (picked(rows, places), places)]
