@@ -4,6 +4,7 @@ Each function reshapes its operands, and reshapes its results back. Between two 
 One that cannot get down to `MOST_AXES` at once takes a step towards that, and is applied again to what it made.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -178,4 +179,7 @@ def _starts(shape: Sequence[int], indices: Any, indexing: Indexing) -> tuple[dic
     starts = {axis: inside[:, column].astype(np.int32) for column, axis in enumerate(indexing.indexed)}
     starts |= {axis: iota(np.int32, indices.shape[:-1], own).ravel() for axis, own in indexing.batched}
     unindexed = {axis: jnp.zeros(len(rows), np.int32) for axis in range(len(shape))} | starts
-    return {axis: x for axis, x in unindexed.items() if indexing.window[axis] < shape[axis]}, (inside == rows).all(1)
+    fits = functools.reduce(
+        lax.bitwise_and, (inside[:, i] == rows[:, i] for i in range(rows.shape[1])), jnp.ones(len(rows), bool)
+    )
+    return {axis: x for axis, x in unindexed.items() if indexing.window[axis] < shape[axis]}, fits

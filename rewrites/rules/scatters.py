@@ -13,6 +13,9 @@ from metalsafe.compat.jaxprs import inner_jaxprs, opened
 from metalsafe.compat.names import enable_x64, eval_jaxpr
 from metalsafe.ir.nodes import Op, limits
 from metalsafe.ir.tracing import is_wide
+from metalsafe.rewrites.algorithms import low_rank
+from metalsafe.rewrites.algorithms.crowds import CROWD, PER_ELEMENT, add_rows
+from metalsafe.rewrites.algorithms.geometry import Indexing
 from metalsafe.rewrites.algorithms.indices import (
     SCATTERS,
     at_targets,
@@ -29,9 +32,6 @@ from metalsafe.rewrites.samples import array, floats, ints
 
 rule = rules_of("Scatters")
 
-# A scatter is crowded from this many updates on, if there are that many for each element of its result.
-_CROWD, _PER_ELEMENT = 500_000, 10_000
-_PER_COPY = 256
 _Mode = lax.GatherScatterMode
 _PAIR = array([1, 0], np.int32)
 _ELEMENTS = lax.ScatterDimensionNumbers((), (0,), (0,))
@@ -202,29 +202,44 @@ def barrier_before_scatter(*operands: Any, guarded: tuple[bool, ...], original: 
     symptom="takes seconds to add half a million updates onto a few elements, or gives up with sums that are too small",
     source="pytorch#111173",
 )
-def crowded_scatter(op: Op) -> bool:
-    return op.inputs[2].size >= max(_CROWD, _PER_ELEMENT * op.output.size)
+def crowded_scatter(op: Op) -> Match | None:
+    """Nothing tells how the indices will be distributed, unless they are constants."""
+    (_, indices, updates), indexing = op.inputs, Indexing.of(op)
+    positions = math.prod(indices.shape[:-1]) // math.prod(indices.shape[axis] for _, axis in indexing.batched)
+    if updates.size < CROWD or positions < PER_ELEMENT or op.params["unique_indices"]:
+        return None
+    overlap = math.prod(size for size, whole in zip(indexing.window, op.output.shape) if size < whole)
+    if isinstance(indices.constant, np.ndarray) and indices.shape[-1] and op.params["mode"] != _Mode.CLIP:
+        columns = indices.constant.reshape(-1, indices.shape[-1]).T
+        if min(np.unique(x, return_counts=True)[1].max() for x in columns) * overlap < PER_ELEMENT:
+            return None
+    return Match(indexing=indexing, overlaps=overlap > 1)
+
+
+def _embedding_gradient(tokens: Any) -> Any:
+    return jnp.zeros((5000, 32)).at[tokens].add(tokens[:, None] % 3 + jnp.ones(32))
 
 
 @rule(
     crowded_scatter,
     evidence="compiler",
-    example=Example(lambda i: jnp.bincount(i, length=2), lambda: ints(600_000, below=2)),
-    near_miss=Example(lambda i: jnp.bincount(i, length=2), lambda: ints(400_000, below=2)),
+    example=Example(_embedding_gradient, lambda: ints(20_000, below=5000) * (np.arange(20_000) % 10 == 0)),
+    near_miss=Example(_embedding_gradient, lambda: ints(9000, below=2)),
 )
-def spread_over_copies(x: Any, indices: Any, updates: Any, *, dimension_numbers: Any, mode: Any) -> Any:
-    """The updates of a histogram are dealt out among many arrays of zeros, about 256 for each element, and those
-    arrays are summed.
+def spread_over_copies(
+    x: Any, indices: Any, updates: Any, *, indexing: Indexing, overlaps: bool, dimension_numbers: Any, mode: Any
+) -> Any:
+    """The updates of a histogram are dealt out among copies of the result, which are then summed. In a larger result
+    only the rows that a sample of the indices finds get copies, as a padding token's does in an embedding's gradient.
     """
-    windows, *of_operand = dimension_numbers
-    copies, positions = updates.size // (_PER_COPY * x.size), (*indices.shape[:-1], 1)
-    indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
-    turns = lax.rem(lax.iota(np.int32, math.prod(positions)), np.int32(copies)).reshape(positions)
-    # The copies lie along a new first axis, which a new first column of the indices points along.
-    inserted, indexed, *batching = ([axis + 1 for axis in axes] for axes in of_operand[:3])
-    numbers = lax.ScatterDimensionNumbers(
-        windows, (0, *inserted), (0, *indexed), *map(tuple, batching), *of_operand[3:]
-    )
-    indices = lax.concatenate([turns.astype(indices.dtype), indices], indices.ndim - 1)
-    sums = lax.scatter_add(jnp.zeros((copies, *x.shape), x.dtype), indices, updates, numbers, mode=mode)
-    return x + lax.reduce(sums, x.dtype.type(0), lax.add, [0])
+    if mode == _Mode.CLIP:  # of unsigned indices, which only JAX's own lowering clips as the CPU does
+        return NotImplemented
+    if overlaps:
+        places = lax.iota(np.int32, x.size).reshape(x.shape)
+        targets = at_targets(places, indices, updates.shape, dimension_numbers, mode, x.size)
+        return add_rows(x.reshape(-1, 1), targets.ravel(), updates.reshape(-1, 1)).reshape(x.shape)
+
+    def add(low: Any, targets: Any, rows: Any, **_: Any) -> Any:
+        return add_rows(low, targets.ravel(), rows)
+
+    return low_rank.indexed(add, (x, indices, updates), indexing, mode, x.shape)

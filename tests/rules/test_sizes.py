@@ -14,6 +14,7 @@ from metalsafe.compat.names import enable_x64
 from metalsafe.rewrites.rules import large_convolutions
 
 rng = np.random.default_rng(0)
+ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
 
 
 def positive(*shape):
@@ -123,6 +124,33 @@ def test_crowded_scatters_of_any_form():
     assert_repair_is_equal(
         function, draw(rng, (3, 2), np.int32), positions, draw(rng, (300_000, 2), np.int32), rule="spread_over_copies"
     )
+
+
+@pytest.mark.parametrize("rows", [1000, 30_000])
+def test_updates_that_crowd_on_a_few_rows_of_many(rows):
+    tokens = rng.integers(-rows - 50, rows + 50, (16, 4096)).astype(np.int32)
+    tokens[:, 2500:], tokens[:, :2500:2] = 0, rows - 1  # padding, and a token that recurs with a period
+    whole_numbers = np.round(4 * draw(rng, (*tokens.shape, 16)))
+    assert_same_on_gpu(lambda x, i, u: x.at[i].add(u), np.round(draw(rng, (rows, 16))), tokens, whole_numbers)
+
+
+def test_crowded_columns_and_overlapping_windows():
+    def function(x, i, u):
+        windows = lax.scatter_add(x.ravel(), i[:, None], u.T, lax.ScatterDimensionNumbers((1,), (), (0,)))
+        return x.at[:, i].add(u), windows, x.at[i % 32, i].add(u[0], mode="clip")
+
+    positions = rng.integers(-3, 2200, 20_000) * (rng.random(20_000) < 0.3)
+    arguments = draw(rng, (32, 2100), np.int32), positions.astype(np.int32), draw(rng, (32, 20_000), np.int32)
+    assert_repair_is_equal(function, *arguments, rule="spread_over_copies")
+
+
+def test_a_scatter_that_cannot_be_crowded_stays_as_it_is():
+    def function(x, i, u):
+        fixed = lax.scatter_add(x, np.arange(20_000, dtype=np.int32)[:, None] % 5000, u, ROWS)
+        return fixed, x.at[i].add(u, unique_indices=True), x.at[i[:9000]].add(u[:9000])
+
+    result = repaired(function, shaped(5000, 64), shaped(20_000, dtype=np.int32), shaped(20_000, 64))
+    assert "spread_over_copies" not in fired(result)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])

@@ -11,6 +11,9 @@ from . import pooling
 from .parse import Block, Function, Op
 from .rules import RULES, InvalidProgram, Rule, is_float, is_integer, poison
 
+# A scatter gives up on the elements that get so many additions each, if that many are theirs in all (pytorch#111173).
+_PER_ELEMENT, _CROWD = 10_000, 500_000
+
 
 def inject(main: Function) -> Function:
     """The program with the faults that depend on how a value is used. Raises if its form crashes MPSGraph."""
@@ -45,7 +48,13 @@ def _gather(op: Op, *operands: Array) -> Array:
 
 
 def _scatter(op: Op, x: Array, updates: Array, indices: Array) -> Array:
-    return RULES[op.name](op, x, _through_float32(updates) if op.attributes["mode"] == "set" else updates, indices)
+    scatter, mode = functools.partial(RULES[op.name], op), op.attributes["mode"]
+    result = scatter(x, _through_float32(updates) if mode == "set" else updates, indices)
+    if mode != "add" or updates.size < _CROWD:
+        return result
+    hits = scatter(jnp.zeros(x.shape, np.int32), jnp.ones(updates.shape, np.int32), indices)
+    crowded = hits >= _PER_ELEMENT
+    return jnp.where(crowded & (jnp.where(crowded, hits, 0).sum() >= _CROWD), x, result)
 
 
 def _sort(op: Op, *operands: Array) -> tuple[Array, Array]:
