@@ -64,11 +64,13 @@ def test_functions_of_ordinary_and_of_tiny_numbers():
 
 def test_both_sides_of_the_branch_cuts():
     line, zeros = [-3, -1.5, -0.5, 0.5, 1.5, 3], [0.0, -0.0]
-    cut = [lax.log, lax.log1p, lax.rsqrt, lax.asin, lax.acosh, lax.atanh, lax.asinh, lax.atan, jnp.angle]
+    cut = [lax.log, lax.log1p, lax.sqrt, lax.rsqrt, lax.asin, lax.acosh, lax.atanh, lax.asinh, lax.atan, jnp.angle]
     assert_same_on_gpu(lambda z: [f(z) for f in cut], np.concatenate([grid(line, zeros), grid(zeros, line)]))
-    # From JAX 0.5.0 the CPU ignores the sign of this zero, unlike C and NumPy.
-    z = grid(line, zeros)
-    np.testing.assert_allclose(np.asarray(metalsafe.jit(jnp.sqrt)(z)), np.sqrt(z), rtol=1e-6)
+
+
+def test_an_overflow_on_the_real_axis_stays_real():
+    results = metalsafe.jit(lambda z: [jnp.exp(z), jnp.sinh(z), jnp.cosh(z)])(np.complex64([100]))
+    np.testing.assert_array_equal(np.asarray(results).view(np.float32), [[INF, 0]] * 3)
 
 
 def test_functions_at_infinity():
@@ -100,6 +102,18 @@ def test_dots_and_convolutions():
         return a @ b, a @ x.mT, mixed, jnp.vdot(a, a), convolved, jnp.convolve(a[0, 0], b[0, 0])
 
     assert_same_on_gpu(function, normal(2, 3, 4), normal(2, 4, 5, seed=1), 4 * normal(2, 3, 4, seed=2).real)
+
+
+@pytest.mark.parametrize("large_first", [True, False])
+def test_a_large_operand_is_read_once(large_first):
+    def function(large, small):
+        operands = [(large, 2, 0), (small, 0, 2)][:: 1 if large_first else -1]
+        (x, y), summed, batch = zip(*operands)
+        return lax.dot_general(x, y, (([summed[0]], [summed[1]]), ([batch[0]], [batch[1]])))
+
+    arguments = normal(2, 4096, 8), normal(8, 3, 2, seed=1)
+    assert_same_on_gpu(function, *arguments)
+    assert [op.name for op in repaired(function, *arguments).block.ops].count("dot_general") == 2
 
 
 def test_reductions_and_cumulative_operations():
@@ -184,10 +198,13 @@ def test_eager_operations(everywhere):
 def test_division_by_a_real_number_is_short_and_keeps_the_special_values():
     values = [0.0, -0.0, 1, -2, INF, -INF, NAN]
     z, x = np.meshgrid(grid(values, values), np.float32(values))
-    ordinary = np.isfinite(z) | ((np.isfinite(z.real) | np.isfinite(z.imag)) & (x != 0))
-    assert_same_on_gpu(parts(lambda z, x, every: [z / x, every / 3]), z[ordinary], x[ordinary], z)
-    for divide in (lambda z, x: z / x, lambda z, x: z / 3):
-        assert sum(op.output.shape == z.shape for op in repaired(divide, z, x).block.ops) <= 7
+
+    def function(z, x):
+        return [z / x, lax.div(z, x.astype(z.dtype)), *(lax.div(z, np.complex64(c)) for c in (3, 2j))]
+
+    assert_same_on_gpu(parts(function), z, x)
+    for divide, most in ((lambda z, x: z / x, 12), (lambda z, x: z / 3, 7)):
+        assert sum(op.output.shape == z.shape for op in repaired(divide, z, x).block.ops) <= most
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-22, 1e20, 1e30])

@@ -61,6 +61,7 @@ _ELEMENTWISE: dict[str, Function] = {
     "sign": arithmetic.sign,
     "mul": lambda z, w: arithmetic.multiply(_pair(z), _pair(w)),
     "div": arithmetic.divide,
+    "sqrt": functions.sqrt_as_on_cpu,
     "max": arithmetic.maximum,
     "min": arithmetic.minimum,
     "pow": lambda z, w: functions.power(z, _pair(w)),
@@ -69,7 +70,7 @@ _ELEMENTWISE: dict[str, Function] = {
 _ELEMENTWISE |= {
     name: getattr(functions, name)
     for name in (
-        "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh",
+        "exp", "exp2", "expm1", "log", "log2", "log1p", "rsqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh",
         "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh",
     )
 }  # fmt: skip
@@ -82,7 +83,7 @@ _ON_PAIRS: dict[str, Function] = {
     "iota": _iota,
     "reduce_max": partial(_reduce_extreme, largest=True),
     "reduce_min": partial(_reduce_extreme, largest=False),
-    "dot_general": products.bilinear,
+    "dot_general": products.dot,
     "conv_general_dilated": products.bilinear,
     "fft": fft.transform,
     "sort": indexing.sort,
@@ -154,8 +155,8 @@ class ComplexAsPairs(Carrier):
         if any(value.dtype == np.complex128 for value in (*op.inputs, *op.outputs)):
             return None
         function: Function
-        if self.variant(op):
-            function = arithmetic.divide_by_real
+        if division := self.variant(op):
+            function = division
         elif op.name in _ELEMENTWISE:
             function = _ELEMENTWISE[op.name]
         elif op.name in _ON_PAIRS:
@@ -164,18 +165,22 @@ class ComplexAsPairs(Carrier):
             return None
         return function if op.primitive.multiple_results else partial(_in_full, function, op.output.shape)
 
-    def variant(self, op: Op) -> bool:
-        return op.name == "div" and _is_real(op.inputs[1])
+    def variant(self, op: Op) -> Function | None:
+        return _shorter_division(op.inputs[1]) if op.name == "div" else None
 
     def decompose(self, op: Op) -> Function | None:
         return partial(_ON_WHOLES[op.name], **op.params) if op.name in _ON_WHOLES else None
 
 
-def _is_real(value: Value) -> bool:
+def _shorter_division(divisor: Value) -> Function | None:
     """JAX converts a real divisor to complex before it divides."""
-    while maker := value.made_by(*MOVES, "convert_element_type"):
-        value = maker.inputs[0]
-    return value.dtype.kind != "c" or (value.constant is not None and not np.any(np.imag(value.constant)))
+    while maker := divisor.made_by(*MOVES, "convert_element_type"):
+        divisor = maker.inputs[0]
+    if divisor.constant is not None:
+        return (
+            arithmetic.divide_by_constant if np.any(np.imag(divisor.constant)) else arithmetic.divide_by_real_constant
+        )
+    return None if divisor.dtype.kind == "c" else arithmetic.divide_by_real
 
 
 def _in_full(function: Function, shape: tuple[int, ...], *operands: Any) -> Any:

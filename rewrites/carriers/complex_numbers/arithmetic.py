@@ -56,7 +56,13 @@ def multiply(z: Pair, w: Pair) -> Pair:
 
 
 def divide(z: Pair, w: Pair) -> Pair:
-    """Smith's method, which squares nothing, and then the limits that C99 gives in place of NaN."""
+    """With the limits that C99 gives in place of NaN."""
+    x, y = divide_by_constant(z, w)
+    return choose((x != x) & (y != y), _limit_of_quotient(z, w), (x, y))
+
+
+def divide_by_constant(z: Pair, w: Pair) -> Pair:
+    """Smith's method, which squares nothing. The CPU multiplies by a constant's reciprocal, and so has no limits."""
     (a, b), (c, d) = z, w
     steep = abs(c) < abs(d)
     large, small = choose(steep, (d, c), (c, d))
@@ -64,17 +70,22 @@ def divide(z: Pair, w: Pair) -> Pair:
     scale = large + small * ratio
     a_part, b_part = a * ratio, b * ratio
     x, y = choose(steep, (a_part + b, b_part - a), (a + b_part, b - a_part))
-    x, y = x / scale, y / scale
-    return choose((x != x) & (y != y), _limit_of_quotient(z, w), (x, y))
+    return x / scale, y / scale
 
 
 def divide_by_real(z: Pair, w: Pair) -> Pair:
-    """The products with the divisor's imaginary 0 spread a NaN to both parts, as on the CPU.
-
-    C99's limits are left out, as the CPU leaves them out for a constant divisor: `inf + inf j` gives NaN.
-    """
+    """C99's limits then come to this: a part takes no NaN from the other if it is infinite, or is divided by 0."""
     (a, b), (c, d) = z, w
-    return (a + b * d) / c, (b - a * d) / c
+    ratio = d / c
+    a_part, b_part = a * ratio, b * ratio
+    return (a + jnp.where(a_part == 0, b_part, ZERO)) / c, (b - jnp.where(b_part == 0, a_part, ZERO)) / c
+
+
+def divide_by_real_constant(z: Pair, w: Pair) -> Pair:
+    """The products with the divisor's imaginary 0 spread a NaN to the other part, as on the CPU."""
+    (a, b), (c, d) = z, w
+    ratio = d / c
+    return (a + b * ratio) / c, (b - a * ratio) / c
 
 
 def _limit_of_quotient(z: Pair, w: Pair) -> Pair:

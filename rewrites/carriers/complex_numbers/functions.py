@@ -1,7 +1,9 @@
 """The transcendental functions on pairs of real arrays. The sign of a zero picks the side of a branch cut."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -39,10 +41,15 @@ def _plain_zero(x: Any) -> Any:
     return jnp.where(x == 0, ZERO, x)
 
 
+def _unless_zero(size: Any, sine: Any) -> Any:
+    """Their product, which is 0 on the real axis even where the size overflows."""
+    return jnp.where(sine == 0, sine, size * sine)
+
+
 def exp(z: Pair) -> Pair:
     x, y = z
     size = lax.exp(x)
-    return size * lax.cos(y), size * lax.sin(y)
+    return size * lax.cos(y), _unless_zero(size, lax.sin(y))
 
 
 def exp2(z: Pair) -> Pair:
@@ -87,6 +94,18 @@ def sqrt(z: Pair) -> Pair:
     return real, jnp.where(is_zero(z), ZERO, with_sign(imag, y))
 
 
+def sqrt_as_on_cpu(z: Pair) -> Pair:
+    return sqrt(z if _cpu_sqrt_reads_sign_of_zero() else (z[0], _plain_zero(z[1])))
+
+
+@functools.cache
+def _cpu_sqrt_reads_sign_of_zero() -> bool:
+    """JAX 0.4.34 gives -1j for the root of `-(1 + 0j)`, as C and NumPy do. Later releases give 1j."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        root = jax.jit(lambda: lax.sqrt(lax.optimization_barrier(-np.complex64(1)))).lower().compile()()
+    return bool(np.asarray(root).imag < 0)
+
+
 def rsqrt(z: Pair) -> Pair:
     x, y = sqrt(z)
     size = absolute((x, y))
@@ -126,12 +145,12 @@ def cos(z: Pair) -> Pair:
 
 def sinh(z: Pair) -> Pair:
     x, y = z
-    return _plain_zero(lax.sinh(x) * lax.cos(y)), _plain_zero(lax.cosh(x) * lax.sin(y))
+    return _plain_zero(lax.sinh(x) * lax.cos(y)), _plain_zero(_unless_zero(lax.cosh(x), lax.sin(y)))
 
 
 def cosh(z: Pair) -> Pair:
     x, y = z
-    return lax.cosh(x) * lax.cos(y), _plain_zero(lax.sinh(x) * lax.sin(y))
+    return lax.cosh(x) * lax.cos(y), _plain_zero(_unless_zero(lax.sinh(x), lax.sin(y)))
 
 
 def tanh(z: Pair) -> Pair:
