@@ -16,6 +16,7 @@ from metalsafe.rewrites.algorithms.axes import (
     other_axes,
     padded_at_end,
     split_axis,
+    stacked_pair,
     strided,
 )
 from metalsafe.rewrites.algorithms.folds import (
@@ -185,6 +186,7 @@ def find_first_nan(x: Any, *, axes: tuple[int], original: Any, operation: str) -
 
 _RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min", "cumlogsumexp": "max"}
 _BLOCK = 16
+_LARGE = 1 << 17  # elements, from which the copies cost more than a longer program
 
 
 @plain_defect(
@@ -203,7 +205,10 @@ def cumulative_lowering(op: Op) -> bool:
     near_miss=Example(jnp.sum, floats(4)),
 )
 def accumulate_by_shifts(x: Any, *, axis: int, reverse: bool, operation: str) -> Any:
-    """`cumsum` and its kin combine the array with itself shifted by 1, 2, 4 and so on, in blocks if it is long."""
+    """`cumsum` and its kin combine the array with itself shifted by 1, 2, 4 and so on, in blocks if it is long.
+
+    Each shift is a copy. So a large array is first shrunk twice, by blocks of four that are written out and fuse.
+    """
     monoid = _RUNNING[operation]
     combine = jnp.logaddexp if operation == "cumlogsumexp" else MONOIDS[monoid]
     wide = x.astype(np.float32) if is_half(x.dtype) else x
@@ -213,16 +218,29 @@ def accumulate_by_shifts(x: Any, *, axis: int, reverse: bool, operation: str) ->
         front = lax.full_like(y, fill, shape=(*y.shape[:axis], by, *y.shape[axis + 1 :]))
         return lax.concatenate([front, strided(y, axis, 0, y.shape[axis] - by)], axis)
 
+    def shift_and_combine(y: Any, axis: int) -> Any:
+        for level in range((y.shape[axis] - 1).bit_length()):
+            y = combine(shifted(y, axis, 2**level), y)
+        return y
+
     def accumulate(y: Any, axis: int) -> Any:
         size = y.shape[axis]
-        if size <= 4 * _BLOCK:
-            for level in range((size - 1).bit_length()):
-                y = combine(shifted(y, axis, 2**level), y)
-            return y
-        count = -(-size // _BLOCK)
-        whole = padded_at_end(y, fill, axis, count * _BLOCK)
-        blocks = accumulate(split_axis(whole, axis, count), axis + 1)
-        before = shifted(accumulate(strided(blocks, axis + 1, _BLOCK - 1, 1), axis), axis, 1)
+        in_fours = size >= 8 and x.size >= _LARGE and y.size > x.size // 8
+        if size <= 4 * _BLOCK and not in_fours:
+            return shift_and_combine(y, axis)
+        block = 4 if in_fours else _BLOCK
+        count = -(-size // block)
+        whole = padded_at_end(y, fill, axis, count * block)
+        blocks = split_axis(whole, axis, count)
+        if in_fours:
+            a, b, c, totals = itertools.accumulate((strided(blocks, axis + 1, i, 1) for i in range(4)), combine)
+            pairs = stacked_pair(a, b, axis + 1), stacked_pair(c, totals, axis + 1)
+            blocks = stacked_pair(*pairs, axis + 1).reshape(blocks.shape)
+        else:
+            blocks = shift_and_combine(blocks, axis + 1)
+            totals = strided(blocks, axis + 1, _BLOCK - 1, 1)
+        before = shifted(accumulate(totals.squeeze(axis + 1), axis), axis, 1)
+        before = lax.expand_dims(before, [axis + 1])
         return strided(combine(jnp.broadcast_to(before, blocks.shape), blocks).reshape(whole.shape), axis, 0, size)
 
     result = lax.rev(accumulate(lax.rev(wide, [axis]), axis), [axis]) if reverse else accumulate(wide, axis)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.forms import assert_forms, draw, looped, plugin_operations, special
+from support.forms import assert_forms, assert_repair_is_equal, draw, looped, plugin_operations, shaped, special
 
 from metalsafe.rewrites.rules.reductions import reduce_at_low_rank
 
@@ -84,6 +84,18 @@ def test_cumulative_operations(running):
     assert_forms([*forms, (jax.grad(lambda x: jnp.sin(running(x)).sum()), draw(rng, 3))])
 
 
-def test_a_running_sum_grows_with_the_logarithm_of_its_length():
-    short, long = (len(plugin_operations(lax.cumsum, np.ones(size, np.float32))) for size in (2**10, 2**20))
+@pytest.mark.parametrize("sizes", [(2**8, 2**16), (2**17, 2**24)])
+def test_a_running_sum_grows_with_the_logarithm_of_its_length(sizes):
+    short, long = (len(plugin_operations(lax.cumsum, shaped(size))) for size in sizes)
     assert long < 3 * short
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2**17 + 3,), 0), ((130, 9, 120), 1)])
+def test_running_forms_of_large_arrays(shape, axis):
+    x = np.random.default_rng(9).integers(-9, 9, shape).astype(np.float32)
+    x.flat[[100_000, 120_001]] = np.inf, np.nan
+
+    def function(x):
+        return lax.cumsum(x, axis), lax.cummax(x, axis, reverse=True)
+
+    assert_repair_is_equal(function, x, rule="accumulate_by_shifts")

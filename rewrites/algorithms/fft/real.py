@@ -51,7 +51,7 @@ def inverse(z: Parts, length: int) -> Parts:
         return in_stages(z, stages, 1, to_real=True, halved=True)
     # The last element would need a pad for one more digit, so it is added by itself.
     (x,) = in_stages(tuple(part[:, :-1] for part in doubled), stages, 1, to_real=True)
-    return ((x.reshape(rows, -1, 2) + z[0][:, -1:] * np.float32([[[1, -1]]])).reshape(x.shape),)
+    return ((x.reshape(rows, -1, 2) + z[0][:, -1:] * np.array([[[1, -1]]], np.float32)).reshape(x.shape),)
 
 
 def _by_lowest_digit(z: Parts, length: int, radix: int) -> Parts:
@@ -71,5 +71,6 @@ def _by_lowest_digit(z: Parts, length: int, radix: int) -> Parts:
 
 def _mirrored(z: Parts) -> Parts:
     """The conjugates, with all but the first axis reversed. Both parts take one launch."""
-    real, imag = jnp.split(lax.rev(stacked_pair(*reshaped(z, len(z[0]), -1), 0), [2]), 2)
+    real, imag = reshaped(z, len(z[0]), -1)
+    real, imag = jnp.split(lax.rev(stacked_pair(real, imag, 0), [2]), 2)
     return reshaped((real, -imag), *z[0].shape)

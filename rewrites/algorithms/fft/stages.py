@@ -70,7 +70,10 @@ def _matrix(order: int, rows: tuple[int, int], columns: tuple[int, int], *, doub
 def _stacked(z: Parts) -> Any:
     """The parts one after the other along the last axis but one."""
     *outer, digit, inner = z[0].shape
-    return z[0] if len(z) == 1 else stacked_pair(*reshaped(z, -1, digit * inner), 1).reshape(*outer, 2 * digit, inner)
+    if len(z) == 1:
+        return z[0]
+    real, imag = reshaped(z, -1, digit * inner)
+    return stacked_pair(real, imag, 1).reshape(*outer, 2 * digit, inner)
 
 
 def _product_at_end(z: Parts, matrix: Any, parts: int) -> Parts:
