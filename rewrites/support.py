@@ -108,6 +108,7 @@ _JAX_MPS_GAPS = (
     Gap(
         _names("sort"), "sorts complex numbers by one key", lambda op: op.params["num_keys"] > 1 and when.is_complex(op)
     ),
+    Gap(_names("scatter-min scatter-max"), "has no such scatter of complex numbers", when.is_complex),
     Gap(_names("rem"), "loses the digits of a remainder of floats", when.has_inexact_quotient),
     Gap(_names("round"), "rounds some numbers up that are below a half", lambda op: op.params["rounding_method"] == 0),
     Gap(
