@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from metalsafe.api import configure, explain, jit, on_cpu, scan
     from metalsafe.dispatch.hook import disable, enable
     from metalsafe.reports.report import Report
-    from metalsafe.reports.stats import stats
+    from metalsafe.reports.stats import stats, summary
     from metalsafe.rewrites.rules.library import rule
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "rule",
     "scan",
     "stats",
+    "summary",
 ]
 _MODULES = {
     "disable": "dispatch.hook",
@@ -41,6 +42,7 @@ _MODULES = {
     "Report": "reports.report",
     "rule": "rewrites.rules.library",
     "stats": "reports.stats",
+    "summary": "reports.stats",
 }
 
 

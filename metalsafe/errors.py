@@ -9,8 +9,9 @@ from typing import Any
 class _Fallback(Exception):
     _VERB = ""
 
-    def __init__(self, operation: str, filename: str, lineno: int, reason: str) -> None:
-        super().__init__(operation, filename, lineno, reason)
+    def __init__(self, operation: str, filename: str, lineno: int, reason: str, traceback: str | None = None) -> None:
+        super().__init__(operation, filename, lineno, reason, traceback)
+        self.traceback = traceback  # where the reason is a failure of metalsafe itself
         self.operation, self.filename, self.lineno, self.reason = operation, filename, lineno, reason
 
     def __str__(self) -> str:
@@ -18,7 +19,7 @@ class _Fallback(Exception):
 
 
 class FallbackWarning(_Fallback, UserWarning):
-    """An operation runs on the CPU. The fields are `operation`, `filename`, `lineno` and `reason`."""
+    """An operation runs on the CPU. The fields are `operation`, `filename`, `lineno`, `reason` and `traceback`."""
 
     _VERB = "runs on the CPU"
 

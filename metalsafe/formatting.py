@@ -1,5 +1,6 @@
 """Figures and tables as people read them."""
 
+import time
 from collections.abc import Sequence
 
 
@@ -13,6 +14,10 @@ def _scaled(amount: float, units: Sequence[str]) -> str:
 
 def seconds_text(seconds: float) -> str:
     return _scaled(max(seconds * 1e6, 0.1), ("us", "ms", "s"))
+
+
+def time_text(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
 def bytes_text(count: float) -> str:

@@ -18,11 +18,13 @@ class Why(enum.Enum):
     ENGINE_FAILED = enum.auto()
     SEVERAL_DEVICES = enum.auto()
     BYPASSED = enum.auto()
+    TOO_LONG = enum.auto()
     # The guard moved it.
     AT_FAULT = enum.auto()
     DIED = enum.auto()
     REMEMBERED = enum.auto()
     CANNOT_PROBE = enum.auto()
+    CANNOT_CHECK = enum.auto()
     FOLLOWS = enum.auto()  # it moves with another operation, whose reason is the one to show
     # The user asked for the CPU.
     PINNED = enum.auto()
@@ -36,6 +38,7 @@ class Why(enum.Enum):
     CALLS_BACK = enum.auto()
     RUNS_AHEAD = enum.auto()
     HOLDS_CPU_WORK = enum.auto()
+    LONG_TRIPS = enum.auto()
     HOST_CONVERSION = enum.auto()
 
 
@@ -52,11 +55,11 @@ class Reason:
         return Reason(why, tuple(facts.items()))
 
     def with_details(self, **details: Any) -> "Reason":
-        return Reason(self.why, self.facts, tuple(details.items()))
+        return Reason(self.why, self.facts, (*self.details, *details.items()))
 
     @property
     def kind(self) -> "Reason":
         return Reason(self.why, self.facts)
 
     def fact(self, name: str) -> Any:
-        return dict(self.facts).get(name)
+        return dict((*self.facts, *self.details)).get(name)

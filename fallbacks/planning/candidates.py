@@ -10,17 +10,26 @@ from metalsafe.fallbacks.planning import constants, unrolling
 from metalsafe.fallbacks.planning.grouping import Group, Where
 from metalsafe.fallbacks.planning.invariants import lift_invariants
 from metalsafe.fallbacks.planning.placement import Placer
-from metalsafe.fallbacks.planning.planner import Planner, gpu_stage
+from metalsafe.fallbacks.planning.planner import Planner
 from metalsafe.fallbacks.planning.speculation import ScansThatCallBack
-from metalsafe.fallbacks.running.contest import Estimate
 from metalsafe.fallbacks.running.steps import Step
-from metalsafe.guard import watch
+from metalsafe.guard.history import Record
 from metalsafe.ir.effects import block_calls
 from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.reasons import Why
 from metalsafe.reports.choices import CPU, GPU, SPLIT, Side
 from metalsafe.reports.steps import Stage
 from metalsafe.rewrites.repair import Repair, repair
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    fixed: float  # the time of calls, which is measured and so not in doubt
+    work: float
+
+    @property
+    def seconds(self) -> float:
+        return self.fixed + self.work
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +40,12 @@ class Program:
     planner: Planner
     stages: list[Stage]
     code: GpuCode | None = None
+    record: Record | None = None  # of the code
     plan: Step | None = None
+
+    @staticmethod
+    def of(block: Block, planner: Planner, plan: Step) -> "Program":
+        return Program(block, planner, plan.stages(), plan=plan)
 
 
 class Candidates:
@@ -51,7 +65,7 @@ class Candidates:
             return self._planned(*self._repaired, self.target)
         planner = self.planner(self.target)
         plan = planner.on_cpu(self.block, {}, self.cpu_seconds, "METALSAFE_PLACEMENT=cpu")
-        return Program(self.block, planner, plan.stages(), plan=plan)
+        return Program.of(self.block, planner, plan)
 
     def program(self, side: Side) -> Program:
         block, repaired = self._repaired
@@ -59,7 +73,7 @@ class Candidates:
             planner, reasons = self.planner(self.target), self._favouring_gpu.reasons(Group(Where.CPU, block.ops))
             needs_cpu = {op: reason for op, reason in reasons.items() if reason.why != Why.FASTER_ON_CPU}
             plan = planner.on_cpu(self.block, needs_cpu, self.cpu_seconds)
-            return Program(self.block, planner, plan.stages(), plan=plan)
+            return Program.of(self.block, planner, plan)
         if side == GPU and self.unrollable:
             faster = unrolling.unrolled(block, self.unrollable)
             if not (again := repair(faster, self.target.profile)).blocked:
@@ -94,11 +108,6 @@ class Candidates:
     def unrollable(self) -> dict[Op, tuple[int, float]]:
         block, repaired = self._repaired
         return {} if repaired.blocked else unrolling.worthwhile(block, self.target.machine.gpu)
-
-    @property
-    def repaired_block(self) -> Block:
-        """The block whose operations `unrollable` names."""
-        return self._repaired[0]
 
     @functools.cached_property
     def _repaired(self) -> tuple[Block, Repair]:
@@ -145,14 +154,15 @@ class Candidates:
         planner, placer, whole = self.planner(target), Placer(target, repaired, {}), Group(Where.GPU, block.ops)
         has_choice = repaired.blocked or target.measures_speed or (repaired.optional and target.weighs_costs)
         may_be_direct = self._direct and not self._calls_back and _has_plain_boundary(block, planner)
-        if may_be_direct and (not has_choice or [group.where for group in placer.layout(block).groups] == [Where.GPU]):
-            code = GpuCode(block, target, planner.name, repaired)
-            if not (faults := watch.known_faults(code)):
-                stage = gpu_stage(code, placer.group_seconds(whole), placer.chosen_for_gpu(whole))
-                return Program(block, planner, [stage], code=code)
-            placer = Placer(target, repaired, faults)
-        plan = planner.placed(block, placer)
-        return Program(block, planner, plan.stages(), plan=plan)
+        if not may_be_direct or (has_choice and [group.where for group in placer.layout(block).groups] != [Where.GPU]):
+            return Program.of(block, planner, planner.placed(block, placer))
+        code, seconds = GpuCode(block, target, planner.name, repaired), placer.group_seconds(whole)
+        if plan := planner.in_short_calls(code, seconds, reasons := placer.chosen_for_gpu(whole)):
+            return Program.of(block, planner, plan)
+        stage, record = planner.gpu_stage(code, seconds, reasons)
+        if plan := planner.off_the_gpu(code, stage, record):
+            return Program.of(block, planner, plan)
+        return Program(block, planner, [stage], code=code, record=record)
 
 
 def _uses_gpu(group: Group) -> bool:

@@ -1,6 +1,5 @@
 """Turns the placement of a block into a plan of steps."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -9,39 +8,62 @@ from metalsafe.backend import costs
 from metalsafe.backend.lowering import GpuCode
 from metalsafe.backend.target import Target
 from metalsafe.backend.transfers import Mover
-from metalsafe.errors import FallbackError, RuleError, first_line
 from metalsafe.fallbacks.planning import speculation
 from metalsafe.fallbacks.planning.grouping import Group, Where
 from metalsafe.fallbacks.planning.placement import Placer
 from metalsafe.fallbacks.planning.stages import notes_on, rules_of, stage_of
 from metalsafe.fallbacks.running.loops import DrivenCond, DrivenScan, DrivenWhile
 from metalsafe.fallbacks.running.steps import Callback, Conversion, CpuSegment, GpuSegment, Plan, Speculation, Step
+from metalsafe.fallbacks.running.stretches import LONGEST_CALL, Stretch, Stretches
 from metalsafe.guard import watch
+from metalsafe.guard.history import Avoid, Record
+from metalsafe.guard.lifecycle import show
+from metalsafe.guard.watch import engine_failure
 from metalsafe.ir.effects import Calls, block_calls, calls
 from metalsafe.ir.nodes import CALLBACKS, Block, Op, Value, closed
 from metalsafe.ir.source_lines import current_place
 from metalsafe.reasons import Reason, Why
+from metalsafe.reports.checks import Check
+from metalsafe.reports.choices import CPU, GPU, Choice
 from metalsafe.reports.steps import Note, Stage
-from metalsafe.rewrites.repair import Repair
+from metalsafe.rewrites.repair import Repair, repair
+
+Announce = Callable[[Step, Stage | None], None]
 
 
 class Planner:
-    """`announce` is told of each plan that is made later than the first, as the program compiles or runs."""
+    """`announce` is told of each plan that is made later than the first, and of the stage whose place it takes."""
 
-    def __init__(self, target: Target, name: str, announce: Callable[[Step], None], *, has_effects: bool) -> None:
+    def __init__(self, target: Target, name: str, announce: Announce, *, has_effects: bool) -> None:
         self.target, self.mover = target, Mover(target)
         self.name, self._announce, self._has_effects = name, announce, has_effects
 
-    def plan(self, block: Block, repaired: Repair, avoid: Mapping[Op, Reason]) -> Plan:
-        return self.placed(block, Placer(self.target, repaired, avoid))
+    def plan(self, block: Block, repaired: Repair, avoid: Avoid) -> Step:
+        placer, machine = Placer(self.target, repaired, avoid), self.target.machine
+        on_cpu = machine.cpu.call + machine.all_on_cpu(block)
+        if self.target.times_both and placer.layout(block).seconds > on_cpu:  # what is left does not pay for the GPU
+            return self.on_cpu(block, placer.reasons(Group(Where.CPU, block.ops)), on_cpu)
+        return self.placed(block, placer)
 
-    def rerouted(self, code: GpuCode, avoid: Mapping[Op, Reason]) -> Step:
-        return self._later(code.block, lambda: self.plan(code.block, code.repair, avoid))
+    def replacing(self, code: GpuCode, stage: Stage, avoid: Avoid) -> Step:
+        """For a GPU segment that has been found at fault, or with nothing to avoid, slower."""
+        if avoid:
+            return self._later(code.block, lambda: self.plan(code.block, code.repair, avoid), stage)
+        self._announce(step := self.slower(code, stage), stage)
+        return step
 
-    def _later(self, block: Block, make: Callable[[], Step]) -> Step:
+    def slower(self, code: GpuCode, stage: Stage) -> Step:
+        step = self.on_cpu(code.block, {}, self.target.machine.cpu.call + self.target.machine.all_on_cpu(code.block))
+        assert step.stage is not None
+        step.stage.choice = stage.choice
+        if stage.choice:
+            stage.choice.device = CPU
+        return step
+
+    def _later(self, block: Block, make: Callable[[], Step], replaced: Stage | None = None) -> Step:
         """Makes and compiles a plan while the program runs. If the engine fails at that, the block goes to the CPU."""
         try:
-            self._announce(plan := make())
+            self._announce(plan := make(), replaced)
             plan.compile()
             return plan
         except Exception as error:
@@ -49,7 +71,7 @@ class Planner:
                 raise
         plan = self.on_cpu(block, {max(block.ops, key=costs.flops): reason} if block.ops else {}, 0.0)
         plan.compile()
-        self._announce(plan)
+        self._announce(plan, replaced)
         return plan
 
     def placed(self, block: Block, placer: Placer, outer: Sequence[Value] = (), **options: bool) -> Plan:
@@ -92,7 +114,7 @@ class Planner:
 
     def on_cpu(self, block: Block, reasons: Mapping[Op, Reason], seconds: float, wish: str = "") -> Step:
         """`wish` is the setting by which the user asked for this."""
-        step = CpuSegment(block, self.mover, self.name)
+        step = CpuSegment(block, self.mover, self.name, self.target.compiler_options)
         notes = (
             [Note("everything", current_place(), Reason.of(Why.SETTING, setting=wish), asked=True)]
             if wish
@@ -101,16 +123,71 @@ class Planner:
         step.stage = stage_of("segment", "CPU", block.ops, seconds, notes)
         return step
 
-    def _on_gpu(self, block: Block, seconds: float, reasons: Mapping[Op, Reason]) -> Step:
+    def _on_gpu(self, block: Block, seconds: float, reasons: Avoid, form: type[GpuSegment] | None = None) -> Step:
+        """With a `form`, the block is one part of a cut, and is not cut again."""
         code = GpuCode(block, self.target, self.name)
         # A segment knows less of its operands than the whole program did, so it may need the CPU after all.
-        if avoid := code.repair.blocked or watch.known_faults(code):
-            return self.plan(block, code.repair, avoid)
-        step = GpuSegment(code, self.mover, functools.partial(self.rerouted, code))
-        step.stage = gpu_stage(code, seconds, reasons)
-        return step
+        if code.repair.blocked:
+            return self.placed(block, Placer(self.target, code.repair, code.repair.blocked))
+        if form is None and (step := self.in_short_calls(code, seconds, reasons)):
+            return step
+        stage, record = self.gpu_stage(code, seconds, reasons)
+        return self.off_the_gpu(code, stage, record) or (form or GpuSegment)(
+            code, record, stage, self.mover, self.replacing
+        )
 
-    def _on_host(self, op: Op, placer: Placer) -> Step:
+    def gpu_stage(self, code: GpuCode, seconds: float, reasons: Avoid) -> tuple[Stage, Record]:
+        stage, record = stage_of("segment", "GPU", code.block.ops, seconds, notes_on(reasons)), watch.record_of(code)
+        stage.rules, stage.check = rules_of(code.repair.firings), Check(self.name, stage.place)
+        if self.target.times_both:
+            stage.choice = Choice(self.name, stage.place or current_place(), GPU, {})
+        show(stage, code, record)
+        return stage, record
+
+    def off_the_gpu(self, code: GpuCode, stage: Stage, record: Record) -> Step | None:
+        """What takes the place of a segment that an earlier call found at fault, or slower."""
+        if avoid := record.avoid(code.block):
+            return self.plan(code.block, code.repair, avoid)
+        return self.slower(code, stage) if self.target.times_both and record.device == CPU else None
+
+    def in_short_calls(self, code: GpuCode, seconds: float, reasons: Avoid) -> Step | None:
+        """None if the block can be one GPU call."""
+        block, target = code.block, self.target
+        if not (target.is_measured and seconds > LONGEST_CALL) and not any(op.blocks for op in block.ops):
+            return None
+        from metalsafe.fallbacks.planning.cutting import Cutter, Kind, resumable
+
+        def on_gpu(op: Op) -> float:
+            return placer.choice(op).gpu or 0.0
+
+        placer = Placer(target.favouring_gpu(), code.repair, {})
+        if finer := Cutter(block, on_gpu, target).divisible():
+            block, placer = finer, Placer(target.favouring_gpu(), repair(finer, target.profile), {})
+        if (parts := Cutter(block, on_gpu, target).parts()) is None:
+            return None
+        needed, steps = set(block.outputs), list[tuple[Step, Sequence[Value], Sequence[Value]]]()
+        for kind, ops in reversed(parts):
+            part = closed(ops, [value for op in ops for value in op.outputs if value in needed])
+            op, inside, gpu = ops[0], set(ops), target.machine.gpu.call + sum(map(on_gpu, ops))
+            notes = {x: reason for x, reason in reasons.items() if x in inside}
+            cpu = target.machine.cpu.call + target.machine.all_on_cpu(part)
+            if kind in (Kind.STRETCHES, Kind.DRIVEN):
+                part = Block([*op.inputs, *speculation.outer_values(op)], ops, op.outputs)
+            if kind is Kind.STRETCHES:
+                step: Step = Stretches(self._on_gpu(resumable(op), gpu, notes, Stretch), len(op.inputs), self.mover)
+            elif kind is Kind.DRIVEN:
+                step = self._on_host(op, placer, Reason(Why.LONG_TRIPS))
+            elif kind is Kind.TOO_LONG:
+                step = self.on_cpu(part, {max(ops, key=costs.flops): Reason(Why.TOO_LONG)}, cpu)
+            elif target.times_both and cpu < target.machine.gpu.call:
+                step = self.on_cpu(part, {}, cpu)
+            else:
+                step = self._on_gpu(part, gpu, notes, GpuSegment)
+            needed.update(part.inputs)
+            steps.append((step, part.inputs, part.outputs))
+        return Plan(block.inputs, steps[::-1], block.outputs, self.mover)
+
+    def _on_host(self, op: Op, placer: Placer, why: Reason | None = None) -> Step:
         step: Step
         if op.blocks:
             step, reason = self._driven(op, placer)
@@ -119,7 +196,7 @@ class Planner:
         else:
             step, reason = Conversion(op.output.dtype, self.mover), Reason(Why.HOST_CONVERSION)
         kind = "callback" if op.name in CALLBACKS else {"cond": "branch", "scan": "loop", "while": "loop"}.get(op.name)
-        step.stage = stage_of(kind or "conversion", "host", [], placer.choice(op).host, notes_on({op: reason}))
+        step.stage = stage_of(kind or "conversion", "host", [], placer.choice(op).host, notes_on({op: why or reason}))
         # The segment that runs ahead of the host already counts every trip.
         step.stage.trips = costs.trips(op) if op.blocks and not _runs_ahead(op, placer) else 1
         return step
@@ -141,22 +218,9 @@ class Planner:
         return DrivenWhile(op, condition, body, ahead, self.mover), reason
 
 
-def engine_failure(error: Exception, target: Target) -> Reason | None:
-    """The reason to use the CPU after this error, or None if the user must see the error itself."""
-    if isinstance(error, FallbackError | RuleError | Warning) or target.settings.fallback == "error":
-        return None
-    return Reason.of(Why.ENGINE_FAILED, error=f"{type(error).__name__}: {first_line(error)}")
-
-
 def _runs_ahead(op: Op, placer: Placer) -> bool:
     choice = placer.choice(op)
     return op.name == "while" and calls(op) == Calls.SOMETIMES and choice.gpu is not None and choice.gpu <= choice.host
-
-
-def gpu_stage(code: GpuCode, seconds: float, reasons: Mapping[Op, Reason]) -> Stage:
-    stage = stage_of("segment", "GPU", code.block.ops, seconds, notes_on(reasons))
-    stage.rules = rules_of(code.repair.firings)
-    return stage
 
 
 def _with_sources(ops: Sequence[Op], remade: set[Op]) -> list[Op]:

@@ -1,9 +1,8 @@
 """Measures the rates of both devices with a few small programs, whose sizes grow until they can be timed."""
 
 import functools
-import time
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,9 +13,9 @@ from metalsafe.backend.rates import SMALL_LAPACK_SIDE
 from metalsafe.backend.target import Target
 from metalsafe.compat.arrays import put
 from metalsafe.compat.lowering import runner
-from metalsafe.fallbacks.running.guarded import Guard
 from metalsafe.guard import watch
 from metalsafe.ir.passes import template
+from metalsafe.system import clock
 
 SECONDS = 2.0  # past this, the finer rates are taken from the coarser ones
 _SHORTEST = 2e-3  # seconds of work that can be timed
@@ -74,9 +73,9 @@ def _filled(*shape: int) -> Any:
 
 
 def _seconds(action: Action) -> float:
-    start = time.perf_counter()
+    start = clock.now()
     jax.block_until_ready(action())
-    return time.perf_counter() - start
+    return max(clock.now() - start, 1e-7)
 
 
 def _beyond(seconds: float, overhead: float) -> float:
@@ -88,8 +87,7 @@ class Calibration:
     """`figures` are named as `Machine.with_figures` takes them. They are measured in order of importance."""
 
     def __init__(self, target: Target) -> None:
-        self._target, self._deadline = target, time.perf_counter() + SECONDS
-        self._timed: list[tuple[Callable[[], Action], float]] = []
+        self._target, self._deadline = target, clock.now() + SECONDS
         self._waiting: dict[str, float] = {}  # for a call that does no work
         self._length: dict[str, int] = {}  # of an array whose elementwise work can be timed
         self.figures: dict[str, float] = {}
@@ -98,13 +96,8 @@ class Calibration:
                 measure("gpu")
                 measure("cpu")
             for finer in (self._stream, self._function_rates, self._lapack, self._other_control):
-                if time.perf_counter() < self._deadline:
+                if clock.now() < self._deadline:
                     finer()
-
-    def was_busy(self) -> bool:
-        """Whether several of the programs now run more than twice as fast as when they were measured."""
-        with jax.transfer_guard("allow"):
-            return sum(_seconds(prepare()) < before / 2 for prepare, before in self._timed if before > _SHORTEST) > 1
 
     def _compiled(self, side: str, function: Callable[..., Any], arguments: Sequence[Any], **options: Any) -> Any:
         types = [(x.shape, x.dtype) for x in arguments]
@@ -114,29 +107,23 @@ class Calibration:
             lowering = lower_for_cpu(block, self._target.cpu, _NAME)
             return runner(lowering, lowering.compile())
 
-        def give_up(_: Any) -> NoReturn:
-            raise Unmeasurable(f"it fails on {function.__name__.strip('_').replace('_', ' ')}")
-
-        code = GpuCode(block, self._target, _NAME)
-        if faults := code.repair.blocked or watch.known_faults(code):
-            give_up(faults)
-        lowering = code.lower()
-        guard = Guard(code, give_up, lambda arrays: list(map(np.asarray, arrays)))
-        held = guard.compile(lambda: runner(lowering, lowering.compile()))
-        return lambda *arrays: held.call(lambda run, given: run(*given), arrays)
+        code, problem = GpuCode(block, self._target, _NAME), Unmeasurable(f"it fails on its {function.__name__[1:]}")
+        if code.repair.blocked or (record := watch.record_of(code)).avoid(block):
+            raise problem
+        lowering, guard = code.lower(), watch.Watch(code, record, may_probe=False)
+        try:  # a crash here must not come again either, but the values are of no interest
+            run = guard.compile(lambda: runner(lowering, lowering.compile()))
+            given = [put(x, self._target.gpu) for x in map(np.asarray, arguments)]
+            guard.run(lambda: jax.block_until_ready(run(*given)), lambda: list(map(np.asarray, arguments)))
+        except watch.Rerouted:
+            raise problem from None
+        return run
 
     def _best(self, side: str, run: Callable[..., Any], make: Callable[[], Sequence[Any]], warm: bool = False) -> float:
         """The least of a few times, since a busy moment only ever adds to one."""
-
-        def prepare() -> Action:
-            arrays = jax.block_until_ready([put(x, getattr(self._target, side)) for x in make()])
-            return functools.partial(run, *arrays)
-
-        action = prepare()
-        times = [_seconds(action) for _ in range(2 if warm else 3)]
-        times += [_seconds(action) for _ in range(4 if min(times) < _SHORTEST else 0)]
-        self._timed.append((prepare, min(times)))
-        return min(times)
+        action = functools.partial(run, *jax.block_until_ready([put(x, getattr(self._target, side)) for x in make()]))
+        times = [_seconds(action) for _ in range(2 if warm or side == "gpu" else 3)]
+        return min(times + [_seconds(action) for _ in range(4 if min(times) < _SHORTEST else 0)])
 
     def _work(self, side: str, function: Callable[..., Any], make: Callable[[], Sequence[Any]]) -> float:
         return _beyond(self._best(side, self._compiled(side, function, make()), make), self._waiting[side])

@@ -12,15 +12,16 @@ from metalsafe.backend.lowering import GpuCode, lower_for_cpu
 from metalsafe.backend.transfers import Datum, Mover
 from metalsafe.compat.lowering import runner
 from metalsafe.fallbacks.running import callbacks
-from metalsafe.fallbacks.running.guarded import Guard
-from metalsafe.fallbacks.running.replaceable import Replaceable
+from metalsafe.guard.history import Avoid, Record
+from metalsafe.guard.lifecycle import Lifecycle
+from metalsafe.guard.paired_call import CpuSide
 from metalsafe.ir.effects import calls, has_effects
 from metalsafe.ir.nodes import Block, Op, Value
-from metalsafe.reasons import Reason
 from metalsafe.reports.counters import COUNTERS
 from metalsafe.reports.steps import Stage
 
 Data = Sequence[Datum]
+Replace = Callable[[GpuCode, Stage, Avoid], "Step"]
 
 
 class Step(abc.ABC):
@@ -87,63 +88,47 @@ class Plan(Step):
         return [slots[index] for index in self._outputs]
 
 
-class GpuSegment(Step):
-    """One guarded GPU program. If the guard finds it at fault, `reroute` gives the compiled plan in its place."""
+class GpuSegment(Lifecycle, Step):
+    """One guarded GPU program. If it must leave the GPU, `replace` gives the step in its place."""
 
-    def __init__(self, code: GpuCode, mover: Mover, reroute: Callable[[dict[Op, Reason]], Step]) -> None:
-        self._held: Replaceable[Step] = Replaceable(_GpuProgram(code, mover))
-        self._guard: Guard | None = Guard(code, reroute, lambda inputs: list(map(mover.to_host, inputs)))
-        self._lock = threading.Lock()
+    stage: Stage
 
-    def parts(self) -> Sequence[Step]:
-        return [self._held.program]
-
-    def compile(self) -> None:
-        with self._lock:
-            if self._guard:
-                program = self._held.program
-
-                def compile_here() -> Step:
-                    program.compile()
-                    return program
-
-                self._held, self._guard = self._guard.compile(compile_here), None
-
-    def run(self, inputs: Data) -> Data:
-        return self._held.call(_run_step, inputs)
-
-
-def _run_step(step: Step, inputs: Data) -> Data:
-    return step.run(inputs)
-
-
-class _GpuProgram(Step):
-    def __init__(self, code: GpuCode, mover: Mover) -> None:
-        self._code: GpuCode | None = code
-        self._mover, self._used = mover, code.used
-        self._results = [(value.dtype, mover.part_count(value.dtype)) for value in code.block.outputs]
-        self._lowering: Any = None
-        self._call: Any = None
+    def __init__(self, code: GpuCode, record: Record, stage: Stage, mover: Mover, replace: Replace) -> None:
+        super().__init__(code, record, stage, mover)
+        self._replace, self._lowering = replace, list[Any]()  # the lowering, until it is compiled
 
     def lowerings(self) -> Iterator[tuple[str, Any]]:
-        if code := self._code:
-            self._lowering, self._code = code.lower(), None
-        yield "GPU", self._lowering
+        if self.avoid is not None:
+            yield from self.program().__self__.lowerings()
+        else:
+            self._lowering[:] = self._lowering or [self.code.lower()]
+            yield "GPU", self._lowering[0]
 
     def compile(self) -> None:
-        ((_, lowering),) = self.lowerings()
-        self._call = runner(lowering, lowering.compile())
+        self.program()
 
     def run(self, inputs: Data) -> Data:
-        parts = [part for datum in inputs for part in self._mover.to_gpu(datum)]
-        COUNTERS.add("gpu_runs")
-        results = iter(self._call(*[part for part, used in zip(parts, self._used) if used]))
-        return [Datum(dtype, gpu=[next(results) for _ in range(count)]) for dtype, count in self._results]
+        return self.guarded_call(inputs)
+
+    def compile_for_gpu(self) -> Callable[[Data], Data]:
+        return self.code.compile(self._lowering.pop() if self._lowering else self.code.lower(), self.mover)
+
+    def replacement(self, avoid: Avoid, cpu: CpuSide | None) -> Callable[[Data], Data]:
+        step = self._replace(self.code, self.stage, avoid)
+        if cpu and isinstance(step, CpuSegment):
+            step.adopt(cpu.program)
+        step.compile()
+        return step.run
+
+    def invoke(self, program: Any, arguments: Data, *, donates: bool = True) -> Data:
+        if self.avoid is None:
+            COUNTERS.add("gpu_runs")
+        return program(arguments)
 
 
 class CpuSegment(Step):
-    def __init__(self, block: Block, mover: Mover, name: str) -> None:
-        self._block, self._mover, self._name = block, mover, name
+    def __init__(self, block: Block, mover: Mover, name: str, options: Sequence[tuple[str, Any]] = ()) -> None:
+        self._block, self._mover, self._name, self._options = block, mover, name, options
         self._dtypes = [value.dtype for value in block.outputs]
         self._waits = any(calls(op) or has_effects(op) for op in block.ops)
         self._lowering: Any = None
@@ -154,8 +139,13 @@ class CpuSegment(Step):
         yield "CPU", self._lowering
 
     def compile(self) -> None:
-        ((_, lowering),) = self.lowerings()
-        self._call = self._call or runner(lowering, lowering.compile())
+        if self._call is None:
+            ((_, lowering),) = self.lowerings()
+            self._call = runner(lowering, lowering.compile(dict(self._options) or None))
+
+    def adopt(self, program: Callable[..., Sequence[Any]]) -> None:
+        """Takes its block as a paired call has compiled it."""
+        self._call = program
 
     def run(self, inputs: Data) -> Data:
         COUNTERS.add("cpu_runs")

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from metalsafe.settings import Settings
+from metalsafe.system import clock
 
 
 def is_stand_in(device: Any) -> bool:
@@ -11,9 +12,11 @@ def is_stand_in(device: Any) -> bool:
     return sys.platform != "darwin" or device.device_kind == "cpu"
 
 
+def has_speeds(settings: Settings, gpu: Any) -> bool:
+    """Whether this machine's rates are worth measuring. `gpu` is None where there is none."""
+    return settings.placement == "fastest" or (gpu is not None and (clock.virtual is not None or not is_stand_in(gpu)))
+
+
 def measures_speed(settings: Settings, gpu: Any) -> bool:
-    """Whether whole programs are placed by this machine's speed. `gpu` is None where there is none."""
-    is_real = gpu is not None and not is_stand_in(gpu)
-    return settings.fallback != "error" and (
-        settings.placement == "fastest" or (settings.placement == "auto" and is_real)
-    )
+    """Whether whole programs are placed by this machine's speed."""
+    return settings.fallback != "error" and settings.placement in ("auto", "fastest") and has_speeds(settings, gpu)

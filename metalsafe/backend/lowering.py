@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from metalsafe.backend.target import Target
+from metalsafe.backend.transfers import Datum, Mover
 from metalsafe.compat.arrays import put
 from metalsafe.compat.lowering import lower_for, runner
 from metalsafe.ir.builder import new_op
@@ -41,6 +42,17 @@ class GpuCode:
 
     def lower(self) -> Any:
         return lower_for(write(self.program), self.name, self.target.gpu, self.target.profile.plugin.platform)
+
+    def compile(self, lowering: Any, mover: Mover) -> Callable[[Sequence[Datum]], list[Datum]]:
+        call, used = runner(lowering, self.target.compile(lowering)), self.used
+        layout = [(value.dtype, mover.part_count(value.dtype)) for value in self.block.outputs]
+
+        def run(inputs: Sequence[Datum]) -> list[Datum]:
+            parts = [part for datum in inputs for part in mover.to_gpu(datum)]
+            results = iter(call(*[part for part, is_used in zip(parts, used) if is_used]))
+            return [Datum(dtype, gpu=[next(results) for _ in range(count)]) for dtype, count in layout]
+
+        return run
 
 
 def _with_signed_boundary(block: Block) -> Block:

@@ -26,6 +26,9 @@ class Target:
     gpu: Any  # None where a program is only lowered or explained
     store: Store | None  # None where the guard is off, or there is nothing to guard
     memory: Store | None = None  # for rates and choices, whatever the guard's setting
+    is_measured: bool = False  # whether `machine` tells how long a GPU call will take
+    times_both: bool = False  # whether a GPU segment goes to the CPU if its paired call is faster there
+    compiler_options: tuple[tuple[str, Any], ...] = ()  # the user's
 
     @functools.cached_property
     def cpu(self) -> Any:
@@ -45,6 +48,9 @@ class Target:
     @functools.cached_property
     def measures_speed(self) -> bool:
         return hardware.measures_speed(self.settings, self.gpu)
+
+    def compile(self, lowering: Any) -> Any:
+        return lowering.compile(dict(self.compiler_options) or None)
 
     def favouring_gpu(self) -> "Target":
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, placement="gpu"))

@@ -1,14 +1,14 @@
 """Holds an array while a plan runs, and moves it to each device at most once."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from metalsafe.backend.target import Target
-from metalsafe.compat.arrays import put, whole_on
+from metalsafe.compat.arrays import put, relabel, whole_on
 from metalsafe.reports.counters import COUNTERS
 from metalsafe.rewrites.repair import carriers_of, part_dtypes
 
@@ -87,6 +87,14 @@ class Mover:
                 COUNTERS.crossed(datum.host.nbytes)
         return datum.host
 
+    def peek(self, datum: Datum) -> Any:
+        """As `to_host`, but no copy is kept, in the datum or by JAX, and it counts as no crossing."""
+        if datum.host is not None:
+            return datum.host
+        arrays = datum.gpu if datum.cpu is None else [datum.cpu]
+        parts = [fetch(relabel(x, x.aval, x.sharding, False)) for x in arrays or ()]
+        return parts[0] if datum.cpu is not None or self.is_plain(datum.dtype) else self.join(parts, datum.dtype)
+
     def to_cpu(self, datum: Datum) -> Any:
         if datum.cpu is None:
             datum.cpu = _put(self.to_host(datum), self.cpu)
@@ -113,16 +121,15 @@ class Mover:
         return [part.view(np.int64) if self._hides_uint64 and part.dtype == np.uint64 else part for part in parts]
 
     def join(self, parts: Sequence[Any], dtype: Any) -> Any:
-        remaining = iter(parts)
+        return self._joined(iter(parts), dtype, 0)
 
-        def whole(dtype: Any, level: int) -> Any:
-            if level == len(self._carriers):
-                return next(remaining).view(dtype)
-            if not (dtypes := self._carriers[level].parts(dtype)):
-                return whole(dtype, level + 1)
-            return np.asarray(self._carriers[level].join([whole(np.dtype(x), level + 1) for x in dtypes], dtype))
-
-        return whole(dtype, 0)
+    def _joined(self, parts: Iterator[Any], dtype: Any, level: int) -> Any:
+        if level == len(self._carriers):
+            return next(parts).view(dtype)
+        if not (dtypes := self._carriers[level].parts(dtype)):
+            return self._joined(parts, dtype, level + 1)
+        inner = [self._joined(parts, np.dtype(x), level + 1) for x in dtypes]
+        return np.asarray(self._carriers[level].join(inner, dtype))
 
     def hand_over(self, datum: Datum, device: Any) -> Any:
         """An uncommitted array on the device, which shares its buffer with no other."""

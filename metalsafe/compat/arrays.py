@@ -1,6 +1,7 @@
 """Arrays, and the devices that they are on."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +9,9 @@ import jax
 from metalsafe.compat import names
 from metalsafe.compat.jaxprs import array_type
 from metalsafe.compat.names import ArrayImpl
+
+_Layout = names.find("layout:DeviceLocalLayout", "layout:Layout", takes="_ _")
+_physical = names.find("core:physical_aval", takes="_")
 
 
 @functools.cache
@@ -39,6 +43,11 @@ def whole_on(array: Any) -> Any:
 def relabel(array: Any, aval: Any, sharding: Any, committed: bool) -> Any:
     """The same buffer with another weak type, sharding or commitment. A copy within the GPU would fail."""
     return ArrayImpl(aval, sharding, [array], committed=committed, _skip_checks=True)
+
+
+def in_rows(avals: Sequence[Any]) -> list[Any]:
+    """The layouts of arrays that are kept in rows, with no tiles."""
+    return [_Layout(tuple(range(getattr(_physical(aval), "ndim", 0))), ()) for aval in avals]
 
 
 def placement_of(argument: Any) -> tuple[Any, bool]:

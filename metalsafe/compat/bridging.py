@@ -1,13 +1,13 @@
 """The wrappers by which the bridge enters JAX, and which make up for what its old plugin lacks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from metalsafe.compat import names, provenance
-from metalsafe.compat.arrays import devices_of, put, relabel
+from metalsafe.compat.arrays import devices_of, in_rows, put, relabel
 from metalsafe.compat.names import ir
 
 Function = Callable[..., Any]
@@ -103,11 +103,6 @@ def _duplicate(x: Any, device: Any) -> Any:
 
 def layouts(original: Function, platform: str) -> Function:
     """The plugin does not tell a program's layouts. It keeps every array in rows, with no tiles."""
-    layout = names.find("layout:DeviceLocalLayout", "layout:Layout", optional=True)
-    physical = names.find("core:physical_aval", optional=True)
-
-    def in_rows(avals: Sequence[Any]) -> list[Any]:
-        return [layout(tuple(range(getattr(physical(aval), "ndim", 0))), ()) for aval in avals]
 
     def load(unloaded: Any) -> Any:
         if unloaded.backend.platform == platform:
@@ -115,4 +110,4 @@ def layouts(original: Function, platform: str) -> Function:
             unloaded.xla_out_layouts = in_rows(unloaded.output_avals)
         return original(unloaded)
 
-    return load if layout and physical else original
+    return load

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from metalsafe.compat import backends, bridging, compilation_cache, names, pmaps, wrappers
+from metalsafe.compat import backends, bridging, compilation_cache, fast_path, names, pmaps, wrappers
 from metalsafe.compat.provenance import Origin
 
 
@@ -36,6 +36,12 @@ PATCHES = {
         wrappers.any_lowering,
         "Shows it a program that came by an unknown road, while there is still a jaxpr to repair.",
         takes="closed_jaxpr fun_name in_shardings donated_invars ...",
+    ),
+    "fast_path": Patch(
+        "pjit:_get_fastpath_data",
+        fast_path.offering,
+        "Hands a program to JAX's C++ dispatch only while nothing in it needs Python, such as a check.",
+        takes="_ _ _ ...",
     ),
     "pmap": Patch(
         "interpreters.pxla:lower_parallel_callable",

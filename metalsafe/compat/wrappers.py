@@ -171,7 +171,7 @@ def copying_first(original: Function, platform: str) -> Function:
 
 def memory_analysis(original: Function, crashing: Collection[str]) -> Function:
     def analysis(compiled: Any) -> Any:
-        executable = compiled.runtime_executable()
+        executable = _is_jaxs(compiled._executable) and compiled.runtime_executable()
         return None if executable and executable.client.platform in crashing else original(compiled)
 
     return analysis

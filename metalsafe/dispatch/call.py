@@ -30,6 +30,10 @@ class Call:
         return marks.unmarked(self.options["name"])
 
     @property
+    def compiler_options(self) -> tuple[tuple[str, Any], ...]:
+        return tuple(self.options.get("compiler_options_kvs") or ())
+
+    @property
     def is_export(self) -> bool:
         return getattr(self.options["lowering_parameters"], "for_export", False)
 

@@ -1,24 +1,29 @@
-"""A plan in the shape of JAX's own lowering and executable, so that jit, pmap and AOT calls can run it."""
+"""Objects in the shape of JAX's own lowering and executable, so that jit, pmap and AOT calls can run a plan."""
 
 import collections
 import dataclasses
+import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from metalsafe.backend.memory import peak_bytes
 from metalsafe.backend.transfers import Datum, Mover
 from metalsafe.compat.analysis import as_compiled, cost_of
-from metalsafe.compat.arrays import put, relabel, sharding_of
+from metalsafe.compat.arrays import in_rows, put, relabel, sharding_of
 from metalsafe.compat.jaxprs import array_type
 from metalsafe.compat.keys import is_key, key_data, wrap_keys
 from metalsafe.compat.meshes import mesh_in
 from metalsafe.compat.names import UNSPECIFIED, ArrayImpl, check_special, enable_x64, shaped_abstractify
 from metalsafe.fallbacks.running.steps import Step
 from metalsafe.ir.expansions import stored_type
+from metalsafe.ir.nodes import Block
 from metalsafe.reports.counters import COUNTERS
+
+Options = tuple[tuple[str, Any], ...]  # the user's `compiler_options`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,45 +45,18 @@ class Signature:
     x64: bool
 
 
-class PlanExecutable:
-    is_plan = True
-    _auto_spmd_lowering = False
-    fingerprint = None
+class Executable:
+    """What JAX asks of every executable, beside `unsafe_call`."""
 
-    def __init__(self, plan: Step, signature: Signature, bound: Sequence[Any], mover: Mover) -> None:
-        self._plan, self._signature, self._mover = plan, signature, mover
-        self._bound = [mover.borrow(array, array.dtype) for array in bound]
-        self._dtypes = [stored_type(aval)[1] for aval in signature.arguments]
-        self._has_odd_arguments = any(aval.dtype != dtype for aval, dtype in zip(signature.arguments, self._dtypes))
-        self._finishers = [_finisher(result, mover) for result in signature.results]
-        self._donated = _usable_donations(signature)
-        # JAX's Compiled reads these.
-        self.in_avals, self.out_avals = list(signature.arguments), [result.aval for result in signature.results]
-        self._kept_var_idx = set(range(len(self.in_avals)))
-        self._all_args_info = types.SimpleNamespace(in_avals=self.in_avals)
-        self._in_shardings = list(signature.argument_shardings)
-        self._out_shardings = [result.sharding for result in signature.results]
-        self._xla_in_layouts, self._xla_out_layouts = [None] * len(self.in_avals), [None] * len(self.out_avals)
+    def __init__(self, signature: Signature) -> None:
+        self._signature, self.donated = signature, _usable_donations(signature)
 
-    def unsafe_call(self, *arguments: Any) -> list[Any]:
-        if self._signature.x64 and not jax.config.jax_enable_x64:  # it was compiled ahead of time
-            with enable_x64(True):
-                return self.unsafe_call(*arguments)
-        COUNTERS.add("plan_calls")
-        if jax.config.jax_transfer_guard_host_to_device:
-            _meet_transfer_guard(arguments, self._mover.cpu)
-        stored = map(stored_array, arguments) if self._has_odd_arguments else arguments
-        outputs = self._plan.run([*map(self._mover.borrow, stored, self._dtypes), *self._bound])
-        results = [finish(datum) for finish, datum in zip(self._finishers, outputs)]
-        for index in self._donated:
-            if isinstance(arguments[index], jax.Array) and not arguments[index].is_deleted():
-                arguments[index].delete()
-        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
-            check_special(self._signature.name, [x for x in results if type(x) is ArrayImpl])
-        return results
+    def unsafe_call(self, *arguments: Any) -> Any:
+        raise NotImplementedError
 
-    def call(self, *arguments: Any) -> list[Any]:
-        for number, (argument, expected) in enumerate(zip(arguments, self.in_avals)):
+    def call(self, *arguments: Any) -> Any:
+        """Ahead of time. Where an argument lives is no part of its type, as on a machine with one device."""
+        for number, (argument, expected) in enumerate(zip(arguments, self._signature.arguments)):
             if isinstance(argument, jax.core.Tracer):
                 raise TypeError("a compiled function cannot be traced")
             given = shaped_abstractify(argument)
@@ -87,13 +65,88 @@ class PlanExecutable:
                     "Argument types differ from the types for which this computation was compiled: "
                     f"argument {number} was compiled as {expected.str_short()} and is called with {given.str_short()}"
                 )
-        return self.unsafe_call(*arguments)
-
-    def create_cpp_call(self, *_: Any) -> None:
-        return None
+        with enable_x64(self._signature.x64 or jax.config.jax_enable_x64):
+            return self.unsafe_call(*arguments)
 
     def shard_const_args(self, constants: Sequence[Any]) -> Sequence[Any]:
         return constants
+
+    def meet_transfer_guard(self, arguments: Sequence[Any], cpu: Any) -> None:
+        """Our own crossings pass the user's transfer guard, but an argument from the host must meet it."""
+        for argument in arguments if jax.config.jax_transfer_guard_host_to_device else ():
+            if not isinstance(argument, jax.Array):
+                put(np.asarray(stored_array(argument)), cpu)
+
+    def delete_donated(self, arguments: Sequence[Any]) -> None:
+        for index in self.donated:
+            if isinstance(arguments[index], jax.Array) and not arguments[index].is_deleted():
+                arguments[index].delete()
+
+    def finish(self, arguments: Sequence[Any], results: Any) -> Any:
+        self.delete_donated(arguments)
+        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+            check_special(self._signature.name, [x for x in results if type(x) is ArrayImpl])
+        return results
+
+
+class Lowering:
+    const_args = ()
+
+    def __init__(self, compile_once: Callable[[], Any]) -> None:
+        self._compile, self._executable, self._lock = compile_once, None, threading.RLock()
+        self.with_options: Callable[[Options], Lowering] | None = None
+
+    def compile(self, compiler_options: Any = None, **_: Any) -> Any:
+        if compiler_options:
+            assert self.with_options is not None
+            return self.with_options(tuple(dict(compiler_options).items())).compile()
+        if self._executable is None:
+            with self._lock:
+                self._executable = self._executable or self._compile()
+        return self._executable
+
+
+def with_options(lower: Callable[[Options], Lowering], options: Options) -> Lowering:
+    lowering = lower(options)
+    lowering.with_options = lambda more: lower((*options, *more))
+    return lowering
+
+
+class PlanExecutable(Executable):
+    _auto_spmd_lowering = False
+    fingerprint = None
+
+    def __init__(self, plan: Step, block: Block, signature: Signature, bound: Sequence[Any], mover: Mover) -> None:
+        super().__init__(signature)
+        self._plan, self._block, self._mover = plan, block, mover
+        self._bound = [mover.borrow(array, array.dtype) for array in bound]
+        self._dtypes = [stored_type(aval)[1] for aval in signature.arguments]
+        self._has_odd_arguments = any(aval.dtype != dtype for aval, dtype in zip(signature.arguments, self._dtypes))
+        self._finishers = [_finisher(result, mover) for result in signature.results]
+        # JAX's Compiled reads these.
+        self.in_avals, self.out_avals = list(signature.arguments), [result.aval for result in signature.results]
+        self._kept_var_idx = set(range(len(self.in_avals)))
+        self._all_args_info = types.SimpleNamespace(in_avals=self.in_avals)
+        self._in_shardings = list(signature.argument_shardings)
+        self._out_shardings = [result.sharding for result in signature.results]
+
+    @property
+    def _xla_in_layouts(self) -> list[Any]:
+        return in_rows(self.in_avals)
+
+    @property
+    def _xla_out_layouts(self) -> list[Any]:
+        return in_rows(self.out_avals)
+
+    def unsafe_call(self, *arguments: Any) -> list[Any]:
+        COUNTERS.add("plan_calls")
+        self.meet_transfer_guard(arguments, self._mover.cpu)
+        stored = map(stored_array, arguments) if self._has_odd_arguments else arguments
+        outputs = self._plan.run([*map(self._mover.borrow, stored, self._dtypes), *self._bound])
+        return self.finish(arguments, [finish(datum) for finish, datum in zip(self._finishers, outputs)])
+
+    def create_cpp_call(self, *_: Any) -> None:
+        return None
 
     def as_text(self) -> str:
         return plan_text(self._plan)
@@ -108,21 +161,29 @@ class PlanExecutable:
         return as_compiled(plan_cost(self._plan))
 
     def memory_analysis(self) -> Any:
-        raise NotImplementedError("metalsafe runs this as several programs, which have no one layout or size")
+        return memory_of(self._block)
 
-    input_layouts = output_layouts = memory_analysis
+    def input_layouts(self) -> Sequence[Any]:
+        return self._xla_in_layouts
+
+    def output_layouts(self) -> Sequence[Any]:
+        return self._xla_out_layouts
 
     def runtime_executable(self) -> None:
         return None
 
 
-class PlanLowering:
-    const_args = ()
+class PlanLowering(Lowering):
+    def __init__(self, plan: Step, block: Block, signature: Signature, bound: Sequence[Any], mover: Mover) -> None:
+        def compile_all() -> PlanExecutable:
+            if any(result.device is None for result in signature.results):
+                raise RuntimeError("this program was lowered for an Apple GPU, and this machine has none")
+            plan.compile()  # all of it, so that no error follows a side effect
+            return PlanExecutable(plan, block, signature, bound, mover)
 
-    def __init__(self, plan: Step, signature: Signature, bound: Sequence[Any], mover: Mover) -> None:
+        super().__init__(compile_all)
         list(plan.lowerings())  # now, while a failure can still send the whole call to the CPU
-        self._plan, self._signature, self._bound, self._mover = plan, signature, bound, mover
-        self._executable: PlanExecutable | None = None
+        self._plan = plan
         avals, results = list(signature.arguments), signature.results
         self.compile_args = {  # JAX's Lowered reads these
             "global_in_avals": avals,
@@ -132,14 +193,6 @@ class PlanLowering:
             "out_shardings": [result.sharding or UNSPECIFIED for result in results],
             "out_layouts": [None] * len(results),
         }
-
-    def compile(self, compiler_options: Any = None, **_: Any) -> PlanExecutable:
-        if self._executable is None:
-            if any(result.device is None for result in self._signature.results):
-                raise RuntimeError("this program was lowered for an Apple GPU, and this machine has none")
-            self._plan.compile()  # all of it, so that no error follows a side effect
-            self._executable = PlanExecutable(self._plan, self._signature, self._bound, self._mover)
-        return self._executable
 
     def as_text(self, dialect: str | None = None, **options: Any) -> str:
         return plan_text(self._plan, dialect, **options)
@@ -160,6 +213,18 @@ class PlanLowering:
         return plan_cost(self._plan)
 
 
+def memory_of(block: Block) -> Any:
+    """In the form of `Compiled.memory_analysis`, which would crash jax-metal. It is an estimate from the shapes."""
+    arguments, results = (sum(value.nbytes for value in side) for side in (block.inputs, block.outputs))
+    temporary = max(peak_bytes(block) - results, 0)
+    sizes = {"argument": arguments, "output": results, "temp": temporary, "alias": 0, "generated_code": 0}
+    return types.SimpleNamespace(
+        **{f"{name}_size_in_bytes": size for name, size in sizes.items()},
+        **{f"host_{name}_size_in_bytes": 0 for name in sizes},
+        peak_memory_in_bytes=arguments + results + temporary,
+    )
+
+
 def plan_cost(plan: Step) -> dict[str, float]:
     return cost_of(lowering for _, lowering in plan.lowerings())
 
@@ -178,13 +243,6 @@ def stored_array(argument: Any) -> Any:
     if dtype is not None and is_key(dtype):
         return key_data(argument)
     return np.zeros(argument.shape, bool) if dtype == jax.dtypes.float0 else argument
-
-
-def _meet_transfer_guard(arguments: Sequence[Any], cpu: Any) -> None:
-    """A plan's own crossings pass the user's transfer guard, but an argument from the host must meet it."""
-    for argument in arguments:
-        if not isinstance(argument, jax.Array):
-            put(np.asarray(stored_array(argument)), cpu)
 
 
 def _finisher(result: Result, mover: Mover) -> Any:

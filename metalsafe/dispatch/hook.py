@@ -25,8 +25,8 @@ _lock = threading.RLock()
 _installed = False
 _enabled = False
 _tracing = contextvars.ContextVar("tracing", default=False)
-# For each jaxpr, its lowerings by device and options. They go when JAX's own caches drop the jaxpr.
-_lowerings: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+# For each jaxpr, its routes by device and options. They go when JAX's own caches drop the jaxpr.
+_routes: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -56,6 +56,7 @@ def _patch() -> None:
     patches.apply("lowering", _lower)
     patches.apply("ahead_of_time", _lower)
     patches.apply("any_lowering", _lower)
+    patches.apply("fast_path")
     patches.apply("pmap", _lower, _way_for)
     patches.apply("pmap_devices", _way_for)
     patches.apply("pmap_mesh", _way_for)
@@ -115,13 +116,13 @@ def _switch(on: bool) -> None:
 
 def forget_programs() -> None:
     """Drops every compiled program, so that a change of rules or settings applies to functions already called."""
-    if _lowerings or backends.may_have_started():
+    if _routes or backends.may_have_started():
         jax.clear_caches()
     _forget_lowerings()
 
 
 def _forget_lowerings() -> None:
-    _lowerings.clear()
+    _routes.clear()
     if "metalsafe.backend.target" in sys.modules:
         sys.modules["metalsafe.backend.target"].forget_targets()
 
@@ -138,22 +139,20 @@ def _lower(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any
     device, platform, committed = wish
     if not marked and platform not in APPLE_PLATFORMS:
         return None
-    # JAX's own lowering also depends on how each argument is placed.
-    key = (wish, *options.values(), *map(placement_of, arguments), jax.config.jax_enable_x64)
-    known = _lowerings.setdefault(jaxpr, {})
-    if key not in known:
+    commitments = [sharding if is_committed else None for sharding, is_committed in map(placement_of, arguments)]
+    key = (wish, *options.values(), *commitments, jax.config.jax_enable_x64)
+    known = _routes.get(jaxpr) or _routes.setdefault(jaxpr, {})
+    if (route := known.get(key)) is None:
         from metalsafe.dispatch import parallel, routing  # the engine loads only where it has work
         from metalsafe.reports import saving
 
         if device and platform in APPLE_PLATFORMS and (count := pmaps.spare_replicas_in(jaxpr)):
-            lowering = parallel.lower_on_cpu_devices(jaxpr, options["name"], count, device)
+            route = parallel.route_to_cpu_devices(jaxpr, options["name"], count, device)
         else:
-            lowering = routing.lowering_for(
-                routing.Call(arguments, jaxpr, options, device, platform, committed, _enabled)
-            )
-        known.setdefault(key, lowering)
+            route = routing.route_for(routing.Call(arguments, jaxpr, options, device, platform, committed, _enabled))
+        route = known.setdefault(key, route)
         saving.after_compiling()
-    return known[key]
+    return route(arguments)
 
 
 def _way_for(spread: pmaps.Spread) -> pmaps.Way | None:

@@ -39,12 +39,12 @@ def way_for(spread: Spread) -> Way:
     return Way.CPU_DEVICES
 
 
-def lower_on_cpu_devices(jaxpr: Any, name: str, count: int, gpu: Any) -> Any:
+def route_to_cpu_devices(jaxpr: Any, name: str, count: int, gpu: Any) -> routing.Route:
     """For a jit that holds a pmap."""
     with jax.default_device(cpu_devices()[0]):
         lowering = lower_with(placeholders(jaxpr), jaxpr, default_options(jaxpr, marks.unmarked(name)))
     _record_on_cpu(marks.unmarked(name), count, jaxpr, gpu)
-    return lowering
+    return lambda _: lowering
 
 
 def _batched_report(spread: Spread) -> Report | None:

@@ -2,22 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
+from metalsafe.backend import costs
 from metalsafe.backend.target import Target
 from metalsafe.fallbacks.planning import constants
 from metalsafe.fallbacks.planning.candidates import Candidates, Program
+from metalsafe.fallbacks.planning.choice import Chooser, Places
 from metalsafe.fallbacks.planning.planner import Planner
 from metalsafe.fallbacks.running.steps import Step
 from metalsafe.ir.effects import has_effects
 from metalsafe.ir.nodes import Block
 from metalsafe.ir.passes import Pass
 from metalsafe.ir.reader import Reader
+from metalsafe.ir.rounding import rounds
+from metalsafe.ir.source_lines import current_place, place_of
 from metalsafe.reports import notices, stats
-from metalsafe.reports.choices import Choice
+from metalsafe.reports.choices import Choice, Side
 from metalsafe.reports.report import Report
-from metalsafe.reports.steps import Note, Stage, fallbacks_in
+from metalsafe.reports.steps import Note, Stage, fallbacks_in, side_of
 from metalsafe.rewrites.registry import own_operations
 
 
@@ -26,10 +29,21 @@ class Prepared:
     name: str
     candidates: Candidates  # their block takes the jaxpr's arguments, and then `bound`
     bound: list[Any]
+    chooser: Chooser | None  # where programs are placed by speed
+    reports: list[Report]  # those made so far, which change when the guard moves a segment
 
-    def report(self, program: Program, choices: Sequence[Choice] = ()) -> Report:
-        target, cpu_seconds = self.candidates.target, self.candidates.cpu_seconds
-        return Report(self.name, target.profile.plugin.distribution, program.stages, cpu_seconds, choices)
+    def program(self, side: Side | None, places: Places) -> tuple[Program, Report]:
+        ways, choices = self.candidates, []
+        program = ways.program(side) if side else ways.usual()
+        if self.chooser and len(ways.estimates) > 1:
+            # A program of one segment has one choice, to which the paired call adds its times.
+            own = program.stages[0].choice if len(program.stages) == 1 else None
+            place = place_of(max(ways.block.ops, key=costs.flops)) if ways.block.ops else current_place()
+            choices = [choice := own or Choice(self.name, place, side_of(program.stages), {})]
+            choice.seconds = self.chooser.seconds(places) | choice.seconds
+        plugin = ways.target.profile.plugin.distribution
+        self.reports.append(report := Report(self.name, plugin, program.stages, ways.cpu_seconds, choices))
+        return program, report
 
 
 def read(jaxpr: Any, platform: str, *, pinned: bool = False, prefers_cpu: bool = True) -> tuple[Block, set[Any]]:
@@ -41,16 +55,23 @@ def read(jaxpr: Any, platform: str, *, pinned: bool = False, prefers_cpu: bool =
 
 def prepare(block: Block, target: Target, name: str, *, direct: bool = True, hoists: bool = True) -> Prepared:
     """Without `direct`, it gives a plan even for one GPU program. Without `hoists`, constants stay in it."""
+    reports: list[Report] = []
 
-    def announce_later(plan: Step) -> None:
+    def announce_later(plan: Step, replaced: Stage | None) -> None:
         notices.announce(fallbacks_in(stages := plan.stages()), target.settings.fallback)
-        stats.record_stages(stages)
+        if replaced:
+            stats.replace(replaced, stages, reports)
+        else:
+            stats.record_stages(stages)
 
     block, bound = constants.hoist_constants(block) if hoists else (block, [])
+    if is_exact := target.times_both and not any(map(rounds, block.walk())):
+        target = dataclasses.replace(target, times_both=False)
     planner = functools.partial(
         Planner, name=name, announce=announce_later, has_effects=any(map(has_effects, block.ops))
     )
-    return Prepared(name, Candidates(block, target, planner, direct=direct and not bound), bound)
+    ways = Candidates(block, target, planner, direct=direct and not bound)
+    return Prepared(name, ways, bound, Chooser(ways, is_exact=is_exact) if target.measures_speed else None, reports)
 
 
 def unplanned_report(jaxpr: Any, name: str, notes: list[Note], flops: float, target: Target) -> Report:

@@ -1,42 +1,41 @@
-"""Gives the lowering that takes the place of JAX's own, for one call's arguments and options."""
+"""Finds the way of a program: the lowering that takes the place of JAX's own."""
 
 import contextlib
 import dataclasses
-import weakref
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from metalsafe.backend.findings import Findings
+from metalsafe.backend.lowering import lower_for_cpu
 from metalsafe.backend.target import Target, target_for
 from metalsafe.backend.transfers import Mover
 from metalsafe.compat import marks
 from metalsafe.compat.arrays import devices_of, needs_custom_call, placement_of, sharding_of
-from metalsafe.compat.exports import is_repaired
 from metalsafe.compat.jaxprs import inner_jaxprs, of_arrays, opened
 from metalsafe.compat.meshes import has_explicit_axes
 from metalsafe.compat.names import Literal
-from metalsafe.dispatch import forms, last_resort, pipeline
+from metalsafe.compat.outlines import embedding_constants, outline, without_data
+from metalsafe.dispatch import last_resort, pipeline
 from metalsafe.dispatch.call import Call, signature_of, signature_on
-from metalsafe.dispatch.choosing import Choosing
-from metalsafe.dispatch.executable import PlanLowering, Result
-from metalsafe.dispatch.on_cpu import OnCpu
-from metalsafe.dispatch.weighing import Weighing
-from metalsafe.errors import warn
+from metalsafe.dispatch.executable import Options, PlanLowering, Result, with_options
+from metalsafe.dispatch.lowering import lowering_of
 from metalsafe.fallbacks.planning import constants
-from metalsafe.fallbacks.planning.planner import engine_failure
 from metalsafe.fallbacks.running.measured_rates import measured
 from metalsafe.fallbacks.running.steps import CpuSegment
-from metalsafe.ir.exports import shuns_cpu
+from metalsafe.guard.watch import engine_failure
+from metalsafe.ir.exports import shuns_cpu, with_unrepaired_exports_for_cpu
+from metalsafe.ir.nodes import Block
 from metalsafe.ir.reader import SeveralDevices, Unreadable
 from metalsafe.reasons import Reason, Why
+from metalsafe.reports.choices import CPU, GPU, Side
 from metalsafe.reports.report import Report
 from metalsafe.system.plugins import APPLE_PLATFORMS, JAX_METAL
 
+Route = Callable[[Sequence[Any]], Any]  # from a call's arguments to its lowering, or to None to leave it to JAX
 _assumed: list[Findings | None] = [None]
-
-
-# For each jaxpr, what its calls share wherever their uncommitted arguments are: a lowering, `OnCpu` or `Choosing`.
-_shared: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -49,58 +48,94 @@ def assuming(findings: Findings) -> Iterator[None]:
         _assumed.pop()
 
 
-def lowering_for(call: Call) -> Any:
-    """None leaves the call to JAX."""
+def route_for(call: Call) -> Route:
+    """All the calls of one program share it, wherever their uncommitted arguments are."""
     target = target_for(call.platform, call.device, _assumed[-1]) if call.platform in APPLE_PLATFORMS else None
+    if target and call.device:
+        _check_options(call.compiler_options, target)
+    reason: Reason | None = None
+    lowering = None
     try:
-        return _for_apple_gpu(call, target) if target else _with_constants_hoisted(call)
+        if target:
+            return _on_apple_gpu(call, target)
+        lowering = _with_constants_hoisted(call)
     except SeveralDevices:
-        return None
+        pass
     except Unreadable as error:
-        reason: Reason | None = Reason.of(Why.UNREADABLE, problem=str(error))
+        reason = Reason.of(Why.UNREADABLE, problem=str(error))
     except Exception as error:
-        reason = engine_failure(error, target) if target and not call.is_export else None
-        if reason is None:
+        if not (reason := engine_failure(error, target) if target and not call.is_export else None):
             raise
-    return last_resort.on_cpu(call, target, reason) if target and reason else None
+    if target and reason:
+        lowering = last_resort.on_cpu(call, target, reason)
+    return lambda _: lowering
 
 
-def _for_apple_gpu(call: Call, target: Target) -> Any:
-    commitments = [sharding if committed else None for sharding, committed in map(placement_of, call.arguments)]
-    key = (target, call.committed, call.everywhere, call.x64, *call.options.values(), *commitments)
-    known = _shared.setdefault(call.jaxpr, {})
-    if key not in known:
-        known.setdefault(key, _route(call, target))
-    found = known[key]
-    return found.lowering_for(call.arguments) if type(found) in (Choosing, OnCpu) else found
+def _check_options(options: Options, target: Target) -> None:
+    """Raises what CPU JAX raises, so that the plugin is never blamed for a misspelt option."""
+    if options:
+        lower_for_cpu(Block([], [], []), target.cpu, "metalsafe_options").compile(dict(options))
 
 
-def _route(call: Call, target: Target) -> Any:
+def _on_apple_gpu(call: Call, target: Target) -> Route:
     block, named = pipeline.read(call.jaxpr, call.platform, pinned=marks.is_marked(call.options["name"], marks.ON_CPU))
     if named and call.device is not None:
         if named != {call.device}:
-            return None
+            return lambda _: None
         call = dataclasses.replace(call, committed=True)
-    exports = [op.params["exported"] for op in block.walk() if shuns_cpu(op)]
-    for name in (exported.fun_name for exported in exports if not is_repaired(exported)):
-        warn(
-            f"{name} was exported for the GPU unrepaired, so its results may be wrong. "
-            "Export it under metalsafe, with fixed shapes"
+    block, arguments = with_unrepaired_exports_for_cpu(block), call.arguments
+    if call.is_export:  # only one whole GPU program can be exported
+        target = dataclasses.replace(target.favouring_gpu(), store=None)
+    else:
+        runs_only_on_gpu = call.device is None or any(map(shuns_cpu, block.walk()))
+        target = target.favouring_gpu() if runs_only_on_gpu and target.measures_speed else measured(target)
+        call = dataclasses.replace(  # the cache must keep neither the user's arrays nor their function alive
+            call,
+            arguments=list(map(without_data, call.arguments, call.jaxpr.in_avals)),
+            jaxpr=outline(call.jaxpr),
+            options=embedding_constants(call.options),
         )
-    if call.is_export or exports or (target.measures_speed and call.device is None):
-        target = target.favouring_gpu()  # only a whole GPU program can be exported, and it then runs only there
-    elif target.measures_speed:
-        target = measured(target)
-    is_marked = target.profile.plugin.refuses_sharding_marks and (
-        any(map(needs_custom_call, call.options["out_shardings"])) or any(map(has_explicit_axes, call.jaxpr.out_avals))
-    )
-    prepared = pipeline.prepare(block, target, call.name, direct=not is_marked, hoists=not call.is_export)
-    if target.measures_speed:
-        return Choosing(prepared, call)
-    program = prepared.candidates.usual()
-    pipeline.announce(prepared.report(program), target)
-    lowering = forms.lowering_of(program, prepared.bound, call, signature_on(call, target))
-    return lowering if program.code or type(lowering) is PlanLowering else OnCpu(lowering, call, target)
+    route = _Route(block, call, dataclasses.replace(target, compiler_options=call.compiler_options))
+    lowering = route(arguments)  # now, while a failure can still send the call to the CPU
+    return route if route.follows_arguments else lambda _: lowering
+
+
+class _Route:
+    def __init__(self, block: Block, call: Call, target: Target) -> None:
+        self._block, self._call, self._target, self._lock = block, call, target, threading.Lock()
+        is_marked = target.profile.plugin.refuses_sharding_marks and (
+            any(map(needs_custom_call, call.options["out_shardings"]))
+            or any(map(has_explicit_axes, call.jaxpr.out_avals))
+        )
+        self._prepared = pipeline.prepare(block, target, call.name, direct=not is_marked, hoists=not call.is_export)
+        chooser = self._prepared.chooser
+        self.follows_arguments = bool(chooser and chooser.is_exact and chooser.follows_arguments)
+        self._lowerings: dict[Side | None, Any] = {}
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        prepared, block, call, target = self._prepared, self._block, self._call, self._target
+        places = [_place_of(argument, target) for argument in arguments] if prepared.chooser else []
+        side = prepared.chooser.side(places) if prepared.chooser else None
+
+        def again(options: Options) -> Any:
+            _check_options(options, target)
+            other = dataclasses.replace(target, compiler_options=(*target.compiler_options, *options))
+            return _Route(block, call, other)(call.arguments)
+
+        with self._lock:
+            if side not in self._lowerings:
+                program, report = prepared.program(side, places)
+                pipeline.announce(report, target)
+                self._lowerings[side] = lowering_of(program, prepared.bound, call, signature_on(call, target))
+                if not call.is_export:
+                    self._lowerings[side].with_options = again
+            return self._lowerings[side]
+
+
+def _place_of(argument: Any, target: Target) -> Side | None:
+    if devices := devices_of(placement_of(argument)[0]):
+        return GPU if target.gpu in devices else CPU
+    return CPU if isinstance(argument, np.ndarray) or getattr(argument, "is_np_array", False) else None
 
 
 def _with_constants_hoisted(call: Call) -> Any:
@@ -117,7 +152,12 @@ def _with_constants_hoisted(call: Call) -> Any:
         sharding = wish if devices_of(wish) else sharding_of(device)
         return Result(aval, device, sharding, call.committed or bool(named))
 
-    return PlanLowering(CpuSegment(block, mover, call.name), signature_of(call, lambda _: device, result), bound, mover)
+    name, signature = call.name, signature_of(call, lambda _: device, result)
+
+    def lower(options: Options) -> PlanLowering:
+        return PlanLowering(CpuSegment(block, mover, name, options), block, signature, bound, mover)
+
+    return with_options(lower, call.compiler_options)
 
 
 def _constant_bytes(jaxpr: Any) -> int:
@@ -137,8 +177,5 @@ def report_for(jaxpr: Any, name: str, gpu: Any) -> Report:
         return last_resort.report(jaxpr, name, Reason.of(Why.UNREADABLE, problem=str(problem)), target)
     except SeveralDevices:
         raise ValueError("this program is spread over several devices, so metalsafe leaves it to JAX") from None
-    prepared = pipeline.prepare(block, measured(target) if target.measures_speed else target, name)
-    if not target.measures_speed:
-        return prepared.report(prepared.candidates.usual())
-    choice = Weighing(prepared).update_choice({})
-    return prepared.report(prepared.candidates.program(choice.device), [choice] if len(choice.seconds) > 1 else [])
+    prepared = pipeline.prepare(block, measured(target), name)
+    return prepared.program(prepared.chooser.side([], remembers=False) if prepared.chooser else None, [])[1]

@@ -1,45 +1,115 @@
-"""Tells a wrong result from one that is only rounded differently."""
+"""Tells a wrong result from one that is only rounded differently, element by element.
 
-from collections.abc import Sequence
+An element that differs by more than a few units in its last place must be *explained*: some run of the CPU with noise
+in the place of rounding must move that same element at least a quarter as far.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from metalsafe.ir.nodes import is_float
+from metalsafe.ir.rounding import is_inexact
 
-TOLERANCE = {
-    "bfloat16": 5e-2,
-    "float16": 1e-2,
-    "float32": 1e-4,
-    "complex64": 1e-4,
-    "float64": 1e-10,
-    "complex128": 1e-10,
-}
-
-
-def differing(got: Any, want: Any, slack: float = 1) -> Any:
-    """Where two arrays of one type differ. Integers must be equal, and NaNs and infinities must coincide."""
-    if not (is_float(want.dtype) or want.dtype.kind == "c"):
-        return np.asarray(got != want)
-    tolerance = TOLERANCE.get(want.dtype.name, 1e-3) * slack
-    wide = np.complex128 if want.dtype.kind == "c" else np.float64
-    with np.errstate(all="ignore"):
-        got, want = got.astype(wide), want.astype(wide)
-        # Sums lose digits in proportion to their terms, for which a typical result stands in.
-        finite = np.abs(want[np.isfinite(want)])
-        scale = np.median(finite) if finite.size else 0.0
-        return ~np.isclose(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+MARGIN = 4
+VISIBLE = 1e-4  # of an element's size and a typical one's; a larger difference never passes on noise alone
+# The size and the seed of each run. Of two opposite runs, one pushes a near tie in the way that the GPU did.
+MILD_NOISE = tuple((1.0, seed) for seed in range(1, 4))
+STRONG_NOISE = tuple((size, seed) for seed in range(4, 10) for size in (8.0, -8.0))
+_CHUNK = 1 << 18  # elements, so that no array is ever copied whole
 
 
-def difference(actual: Sequence[Any], expected: Sequence[Any], slack: float = 1) -> str:
-    """How two lists of NumPy arrays differ, or "" if they do not."""
-    if len(actual) != len(expected):
-        return f"{len(actual)} results instead of {len(expected)}"
-    for number, (got, want) in enumerate(zip(actual, expected)):
-        if (got.shape, got.dtype) != (want.shape, want.dtype):
-            return f"result {number} is {got.dtype}{list(got.shape)} instead of {want.dtype}{list(want.shape)}"
-        if want.dtype.itemsize and (wrong := differing(got, want, slack)).any():
-            first = tuple(map(int, np.argwhere(wrong)[0]))
-            count = f"{wrong.sum()} of {wrong.size} differ"
-            return f"result {number} at {first} is {got[first]} instead of {want[first]} ({count})"
-    return ""
+@functools.cache
+def epsilon(dtype: Any) -> float:
+    """No Apple GPU computes in more than 32 bits."""
+    return max(float(jnp.finfo(dtype).eps), 2.0**-23)
+
+
+@dataclasses.dataclass
+class _Doubts:
+    """The elements of one chunk that are not yet explained."""
+
+    result: int
+    chunk: slice
+    distances: Any  # from the CPU's value, and 0 where explained; in 16 bits, since a model's whole state may be here
+    expected: Any  # only where the distances cannot stand in for it
+
+
+class Comparison:
+    """`actual` gives the GPU's result of that number. It is asked again later, so that no copy is kept."""
+
+    def __init__(self, actual: Callable[[int], Any], expected: Iterable[Any]) -> None:
+        self._actual, self._doubts = actual, list[_Doubts]()
+        self.difference = 0.0  # the largest, as a share of the element's size and a typical one's
+        self.visible = collections.Counter[int]()  # for each result, the elements that differ by more than VISIBLE
+        for number, want in enumerate(expected):
+            got, want = actual(number).reshape(-1), want.reshape(-1)
+            for start in range(0, want.size, _CHUNK):
+                chunk = slice(start, start + _CHUNK)
+                if not np.array_equal(got[chunk].view(np.uint8), want[chunk].view(np.uint8)):
+                    self._compare(number, chunk, got[chunk], want[chunk])
+
+    @np.errstate(all="ignore")
+    def _compare(self, result: int, chunk: slice, got: Any, want: Any) -> None:
+        distances = shares = _distances(got, want)
+        if is_inexact(want.dtype):
+            sizes, unit = np.nan_to_num(np.abs(_wide(want)), copy=False, posinf=0), epsilon(want.dtype)
+            least = max(float(jnp.finfo(want.dtype).tiny), 2.0**-126)  # GPUs take smaller numbers for 0
+            shares = distances / (sizes + max(sizes.mean(), least))
+            distances *= distances > sizes * max(unit, 2.0**-21) + least
+        self.difference = max(self.difference, min(float(shares.max()), 1.0))
+        if distances.any():
+            self.visible[result] += int(np.count_nonzero((shares > VISIBLE) & (distances > 0)))
+            distances = distances.astype(ml_dtypes.bfloat16)
+            is_plain = is_float(want.dtype) and np.isfinite(distances).all()
+            self._doubts.append(_Doubts(result, chunk, distances, None if is_plain else want.copy()))
+
+    @property
+    def unexplained(self) -> collections.Counter[int]:
+        """For each result that has some, how many elements."""
+        counts = collections.Counter[int]()
+        for doubts in self._doubts:
+            counts[doubts.result] += int(np.count_nonzero(doubts.distances.view(np.uint16)))
+        return counts
+
+    def explain(self, run: Callable[[float, int], Sequence[Any]], noise: Iterable[tuple[float, int]]) -> None:
+        """`run` gives the CPU's results under noise of that size and seed."""
+        for size, seed in noise:
+            if self._doubts:
+                self._explain(run(size, seed))
+
+    @np.errstate(all="ignore")
+    def _explain(self, noisy: Sequence[Any]) -> None:
+        actual = functools.lru_cache(maxsize=1)(lambda number: self._actual(number).reshape(-1))
+        for doubts in self._doubts:
+            values, distances = noisy[doubts.result].reshape(-1)[doubts.chunk], doubts.distances.astype(np.float32)
+            if doubts.expected is None:  # by the triangle inequality, it has moved at least this far
+                moved = np.abs(_distances(values, actual(doubts.result)[doubts.chunk]) - distances)
+            else:
+                moved = _distances(values, doubts.expected)
+            doubts.distances.view(np.uint16)[...] *= distances > MARGIN * moved
+        self._doubts = [doubts for doubts in self._doubts if doubts.distances.view(np.uint16).any()]
+
+
+def _wide(array: Any) -> Any:
+    return array if array.dtype.itemsize >= 4 else array.astype(np.float32)
+
+
+def _distances(first: Any, second: Any) -> Any:
+    """Unequal integers are 1 apart. A NaN or an infinity is endlessly far from all but itself."""
+    if not is_inexact(second.dtype):
+        return (first != second).astype(np.float32)
+    first, second = _wide(first), _wide(second)
+    distances = np.abs(first - second)
+    if (odd := np.flatnonzero(~np.isfinite(distances))).size:
+        x, y = first[odd], second[odd]
+        # Which part of a complex number overflows, and to what, depends on the formula.
+        same = ~np.isfinite(x) & ~np.isfinite(y) if y.dtype.kind == "c" else (x == y) | (np.isnan(x) & np.isnan(y))
+        distances[odd] = np.where(same, 0, np.inf)
+    return distances

@@ -15,8 +15,8 @@ import uuid
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from metalsafe.guard import last_words
-from metalsafe.guard.last_words import Ending
+from metalsafe.guard import signals
+from metalsafe.guard.signals import Ending
 from metalsafe.system.store import Store
 
 _lock = threading.RLock()
@@ -29,7 +29,7 @@ class Death(NamedTuple):
     activity: str
     ending: Ending
     seconds: float  # from the start of the activity, if the ending is known
-    is_alone: bool  # whether the process had no other mark
+    is_alone: bool  # whether the process had no mark for another program
     path: str
 
 
@@ -43,7 +43,7 @@ def marked(store: Store, program: str, activity: str) -> Iterator[None]:
             os.makedirs(folder, exist_ok=True)
             descriptor = _own[path] = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            last_words.write_to(descriptor)
+            signals.write_to(descriptor)
             os.rename(draft, path)  # only now, so that nobody finds it unlocked
         yield
     finally:
@@ -58,7 +58,7 @@ def _release(path: str) -> None:
     with _lock:
         if path in _own:
             _remove(path)
-            last_words.write_to(next((_own[other] for other in _own if other != path), None))
+            signals.write_to(next((_own[other] for other in _own if other != path), None))
             os.close(_own.pop(path))
 
 
@@ -79,10 +79,11 @@ def deaths(store: Store) -> list[Death]:
     found = []
     for marks in by_process.values():
         words, when = max((words, when) for _, _, words, when in marks)  # it wrote into only one of them
+        is_alone = len({parts[0] for _, parts, _, _ in marks}) == 1
         for path, (program, activity, token), _, _ in marks:
             start = token.rpartition("-")[2]
             seconds = (when - int(start)) / 1e9 if words and start.isdecimal() else 0.0
-            found.append(Death(program, activity, last_words.ending_in(words), seconds, len(marks) == 1, path))
+            found.append(Death(program, activity, signals.ending_in(words), seconds, is_alone, path))
     return found
 
 
@@ -119,7 +120,7 @@ def _disown() -> None:
     global _lock, _process
     _lock, _process = threading.RLock(), uuid.uuid4().hex
     _own.clear()
-    last_words.write_to(None)
+    signals.write_to(None)
 
 
 os.register_at_fork(after_in_child=_disown)

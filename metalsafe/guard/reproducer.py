@@ -13,14 +13,21 @@ from jax import lax
 
 from metalsafe.backend.lowering import GpuCode
 from metalsafe.backend.target import Target
-from metalsafe.guard import probe
-from metalsafe.guard.comparison import TOLERANCE
-from metalsafe.guard.probe import Failure, Symptom, Unavailable
+from metalsafe.guard import child
+from metalsafe.guard.child import Failure, Symptom, Unavailable
 from metalsafe.guard.source import function_source
 from metalsafe.ir.nodes import Block, Op, Value, captures, closed, constant
 from metalsafe.ir.passes import Pass
 from metalsafe.system import installation
 
+TOLERANCE = {
+    "bfloat16": 5e-2,
+    "float16": 1e-2,
+    "float32": 1e-4,
+    "complex64": 1e-4,
+    "float64": 1e-10,
+    "complex128": 1e-10,
+}
 _KINDS = ("signed", "special", "large", "tiny")  # the script's `invented` has them; the mildest come first
 _SEEDS = 12  # an input of one element needs that many draws to meet most special values
 _INPUTS_VARIED_ALONE = 4
@@ -148,7 +155,7 @@ def _showing(ops: Sequence[Op], symptom: Symptom, target: Target) -> str | None:
 def _symptom_of(script: Script, inputs: Inputs, target: Target) -> Symptom | None:
     def agrees(platform: str) -> bool:
         seconds = target.settings.probe_timeout
-        return probe.ask("script_agrees", platform, script.definitions, script.x64, *inputs, seconds=seconds)
+        return child.ask("script_agrees", platform, script.definitions, script.x64, *inputs, seconds=seconds)
 
     agrees("cpu")
     try:

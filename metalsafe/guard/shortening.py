@@ -9,6 +9,7 @@ import numpy as np
 
 from metalsafe.ir.nodes import Block, Op, Value, constant
 from metalsafe.ir.passes import Pass
+from metalsafe.ir.trip_limits import limited
 
 TRIPS = 3
 
@@ -27,22 +28,7 @@ class _Shortener(Pass):
         if not _is_long(op):
             return super().visit(op)
         with self.replacing(op):
-            return self._while(op) if op.name == "while" else self._scan(op)
-
-    def _while(self, op: Op) -> list[Value]:
-        condition, body = op.blocks
-
-        def test(count: Value, *state: Value) -> list[Value]:
-            return self.call(_goes_on, *self.inline(condition, state), count)
-
-        def step(count: Value, *state: Value) -> list[Value]:
-            return [*self.call(_next, count), *self.inline(body, state)]
-
-        blocks = [
-            self.loop_block([Value((), np.dtype(np.int32)), *(x.fresh() for x in body.inputs)], part)
-            for part in (test, step)
-        ]
-        return self.control("while", {}, [constant(np.int32(0)), *op.inputs], blocks)[1:]
+            return limited(self, op, constant(np.int32(TRIPS)))[:-1] if op.name == "while" else self._scan(op)
 
     def _scan(self, op: Op) -> list[Value]:
         (body,), count = op.blocks, op.params["carries"]
@@ -51,14 +37,6 @@ class _Shortener(Pass):
         results = self.control("scan", op.params | {"length": TRIPS}, [*op.inputs[:count], *rows], [block])
         fill = functools.partial(self.call, _filled, length=op.params["length"])
         return [*results[:count], *(fill(x)[0] for x in results[count:])]
-
-
-def _goes_on(wants_to: Any, count: Any) -> Any:
-    return wants_to & (count < np.int32(TRIPS))
-
-
-def _next(count: Any) -> Any:
-    return count + np.int32(1)
 
 
 def _first_rows(x: Any) -> Any:

@@ -10,6 +10,7 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any, TypeVar
 
 from metalsafe.compat.threads import current_options, under_options
@@ -18,8 +19,7 @@ T = TypeVar("T")
 Jobs = queue.SimpleQueue[Callable[[], None]]
 _WAKE_SECONDS = 0.1  # a signal that the system gave to another thread does not end a wait
 _GRACE_SECONDS = 1.0
-_last_abandoned = threading.Event()
-_last_abandoned.set()
+_abandoned: list[futures.Future[Any]] = []
 
 
 def interruptibly(call: Callable[[], T]) -> T:
@@ -29,7 +29,7 @@ def interruptibly(call: Callable[[], T]) -> T:
 
 @contextlib.contextmanager
 def caller() -> Iterator[Callable[[Callable[[], T]], T]]:
-    """Starts the thread, and gives the function that has it make one call."""
+    """Starts the thread, and gives the function that has it make one call. An executor's would hold up the exit."""
     jobs: Jobs = queue.SimpleQueue()
     try:
         yield functools.partial(_wait_for, jobs) if _start(jobs) else lambda call: call()
@@ -49,32 +49,26 @@ def _start(jobs: Jobs) -> bool:
 
 def _wait_for(jobs: Jobs, call: Callable[[], T]) -> T:
     """JAX cannot cancel a call, so after an interruption it goes on unseen until it ends or the process does."""
-    global _last_abandoned
-    options, done = current_options(), threading.Event()
-    results: list[Any] = []
-    errors: list[BaseException] = []
+    options, future = current_options(), futures.Future[list[T]]()
 
     def work() -> None:
         try:
             with under_options(options):
-                results.append(call())
+                future.set_result([call()])
         except BaseException as error:
-            errors.append(error)
-        done.set()
+            future.set_exception(error)
 
     try:
         jobs.put(functools.partial(contextvars.copy_context().run, work))
-        while not done.wait(_WAKE_SECONDS):
+        while not futures.wait([future], _WAKE_SECONDS).done:
             pass
     except BaseException:
-        _last_abandoned = done
+        _abandoned[:] = [future]
         raise
-    if errors:
-        raise errors.pop()
-    return results.pop()
+    return future.result().pop()  # so that the thread, which may linger, holds no array
 
 
 @atexit.register
 def _let_a_short_call_end() -> None:
     """A thread that comes back from C++ while Python is being torn down aborts the process."""
-    _last_abandoned.wait(_GRACE_SECONDS)
+    futures.wait(_abandoned, _GRACE_SECONDS)

@@ -1,111 +1,161 @@
-"""The seam around each GPU program's compilation and first run."""
+"""Meets crashes, hangs and refusals: it marks a program's compilation and first run, and acts on what marks tell."""
 
+import contextlib
+import dataclasses
 import functools
-import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
 from metalsafe.backend.lowering import GpuCode
+from metalsafe.backend.target import Target
 from metalsafe.errors import FallbackError, RuleError, first_line
-from metalsafe.guard import crash_marks, last_words, probation, released, suspicions, verdicts, waiting
-from metalsafe.guard.verdicts import fingerprint
-from metalsafe.ir.nodes import Op
+from metalsafe.guard import after_crash, crash_marks, history, signals, waiting
+from metalsafe.guard.history import Avoid, Record, fingerprint
+from metalsafe.guard.signals import Ending
 from metalsafe.reasons import Reason, Why
 from metalsafe.system.store import Store
 
 if TYPE_CHECKING:
-    from metalsafe.guard.hearing import Fetch, Hearing
+    from metalsafe.guard.suspects import Fetch
 
 T = TypeVar("T")
+_OLDER_NAME_LENGTH = 32
 
 
 class Rerouted(Exception):
     """The program must be planned again, with these operations on the CPU."""
 
-    def __init__(self, avoid: dict[Op, Reason]) -> None:
+    def __init__(self, avoid: Avoid) -> None:
         super().__init__()
         self.avoid = avoid
 
 
-def known_faults(code: GpuCode) -> dict[Op, Reason]:
-    """The operations that an earlier process found at fault, and why."""
-    if (store := code.target.store) is None:
-        return {}
-    suspicions.collect(store, code.target.settings.probe_timeout)
-    verdict = verdicts.load(store, fingerprint(code)) or released.verdict_against(code, store)
-    if verdict is None or (verdict.died and code.target.settings.guard == "probe"):
-        return {}
-    return verdict.avoid(code.block)
+def record_of(code: GpuCode) -> Record:
+    """What is known of a program, as far as it counts under these settings."""
+    target = code.target
+    if (store := target.store or (target.memory if target.times_both else None)) is None:
+        return Record()
+    if target.store:
+        _read_marks(store, target.settings.probe_timeout)
+    record = history.read(store, fingerprint(code))
+    if record is None and (store.holds("programs") or store.holds("suspects")):
+        from metalsafe.guard import migration
+
+        record = history.update(store, fingerprint(code), **migration.fields_for(code, store))
+    record = record or Record()
+    if not target.store:
+        return Record(record.device, record.seconds)
+    if record.died and target.settings.guard == "probe":  # the child can look for the operation at fault
+        return dataclasses.replace(record, died=None, tried=False, checked=None)
+    if record.checked and history.is_outdated(code, store, record.checked):
+        return dataclasses.replace(record, spent_at_check=0.0, check_seconds=0.0)  # so a check is due
+    return record
+
+
+def _read_marks(store: Store, hang_seconds: float) -> None:
+    """A program in which a process ended is only suspected. Its next run tries it in the child, which decides."""
+    for death in crash_marks.deaths(store):
+        program, activity = death.program, "compile" if death.activity == "compile" else "run"
+        ending = Ending.UNKNOWN if death.ending is Ending.CRASH and not death.is_alone else death.ending
+        if death.ending is Ending.CRASH:
+            after_crash.begin(store)
+        if ending is Ending.STOP and death.seconds < hang_seconds:
+            is_saved = True
+        elif len(program) == _OLDER_NAME_LENGTH:  # migration.py finds it there
+            is_saved = store.write("suspects", program, {"activity": activity, "ending": ending.value})
+        else:
+            _suspect(store, program, activity, ending)
+            is_saved = history.is_saved(store, program)
+        if is_saved:
+            crash_marks.bury(death)
+
+
+def _suspect(store: Store, program: str, activity: str, ending: Ending) -> None:
+    """A stop is no crash. But it is how people end a hang, so one that came late earns a program its one trial."""
+    record = history.read(store, program) or Record()
+    if ending is Ending.CRASH and record.cleared:
+        history.update(store, program, died=activity)  # it crashes, but not in the child
+    elif ending is not Ending.STOP or not record.tried:
+        history.update(store, program, activity=activity, ending=ending.value)
+
+
+def engine_failure(error: Exception, target: Target) -> Reason | None:
+    """The reason to use the CPU after this error, or None if the user must see the error itself."""
+    if isinstance(error, FallbackError | RuleError | Warning) or target.settings.fallback == "error":
+        return None
+    reason = Reason.of(Why.ENGINE_FAILED, error=f"{type(error).__name__}: {first_line(error)}")
+    return reason.with_details(traceback="".join(traceback.format_exception(error)))
 
 
 class Watch:
-    """Of one program. Both methods raise `Rerouted` in place of a fault of the plugin's."""
+    """Of one program. Its methods raise `Rerouted` in place of a fault of the plugin's. Callers take turns."""
 
-    def __init__(self, code: GpuCode, store: Store) -> None:
-        self._code, self._store = code, store
-        self._lock = threading.Lock()
-        self._hearing: Hearing | None = None
-        self._avoid: dict[Op, Reason] = {}
+    def __init__(self, code: GpuCode, record: Record, *, may_probe: bool = True) -> None:
+        self._code, self._store = code, code.target.store
+        self._trial: Any = None
+        if self._store and code.block.ops and self._needs_trial(self._store, record, may_probe):
+            from metalsafe.guard import suspects
+
+            self._trial = suspects.ChildTrial(code, self._store, record)
+
+    def _needs_trial(self, store: Store, record: Record, may_probe: bool) -> bool:
+        if record.ending or self._code.target.settings.guard == "probe":
+            return bool(record.ending) or not record.tried
+        is_new = may_probe and not (record.tried or record.checked)
+        return is_new and after_crash.takes(store, (op.name for op in self._code.block.walk()))
 
     def compile(self, compile_here: Callable[[], T]) -> T:
-        self._hearing = self._hearing_if_in_doubt()
         # XLA starts threads as it compiles, and runs no callback then.
-        return self._watched("compile", last_words.stops_elsewhere()(compile_here), None)
+        return self._watched("compile", signals.stops_elsewhere()(compile_here), None)
 
-    def first_run(self, run: Callable[[], T], arguments: Callable[[], list[Any]]) -> T:
-        """`arguments` gives the inputs of the code's block as NumPy arrays."""
-        # It may crash or be refused after its dispatch has returned.
-        return self._watched("run", lambda: jax.block_until_ready(run()), arguments)
+    def run(self, call: Callable[[], T], arguments: Callable[[], list[Any]]) -> T:
+        """`call` must wait for its results. `arguments` gives the inputs of the code's block as NumPy arrays."""
+        return self._watched("run", call, arguments)
 
-    def _hearing_if_in_doubt(self) -> "Hearing | None":
-        code, store = self._code, self._store
-        if not code.block.ops:
-            return None
-        suspicion, verdict = suspicions.load(store, fingerprint(code)), verdicts.load(store, fingerprint(code))
-        if suspicion is None and code.target.settings.guard == "probe":
-            if verdict and verdict.compared:
-                return None
-        elif suspicion is None and (verdict or not probation.takes(store, (op.name for op in code.block.walk()))):
-            return None
-        from metalsafe.guard.hearing import Hearing
-
-        return Hearing(code, store, suspicion)
-
-    def _watched(self, activity: str, action: Callable[[], T], fetch: "Fetch") -> T:
-        code, store = self._code, self._store
-        with self._lock:  # other threads that make a first call wait for the verdict
-            if (hearing := self._hearing) and not hearing.is_over and not self._avoid:
-                self._avoid = self._failing_safe(lambda: hearing.hold(fetch))
-        if self._avoid:
-            raise Rerouted(self._avoid)
-        # The thread comes first: while it starts, a stop goes to one of XLA's threads, which cannot write in the mark.
-        with waiting.caller() as interruptibly, crash_marks.marked(store, fingerprint(code), activity):
+    @contextlib.contextmanager
+    def marked(self, activity: str) -> Iterator[None]:
+        if (store := self._store) is None:
+            yield
+            return
+        with crash_marks.marked(store, fingerprint(self._code), activity):
             start = time.monotonic()
             try:
-                return interruptibly(action)
+                yield
             except (KeyboardInterrupt, SystemExit):
-                seconds = time.monotonic() - start
-                suspicions.note_stop(store, fingerprint(code), activity, seconds, code.target.settings.probe_timeout)
+                if time.monotonic() - start >= self._code.target.settings.probe_timeout:
+                    _suspect(store, fingerprint(self._code), activity, Ending.STOP)
                 raise
+
+    def _watched(self, activity: str, action: Callable[[], T], fetch: "Fetch") -> T:
+        if (store := self._store) is None:
+            return action()
+        if (trial := self._trial) and not trial.is_over:
+            self.failing_safe(lambda: trial.make(fetch))
+        # The thread comes first: while it starts, a stop goes to one of XLA's threads, which cannot write in the mark.
+        with waiting.caller() as interruptibly, self.marked(activity):
+            try:
+                return interruptibly(action)
             except Exception as error:
-                from metalsafe.guard.hearing import after_error
+                from metalsafe.guard.suspects import after_error
 
-                if avoid := self._failing_safe(functools.partial(after_error, code, store, error, fetch)):
-                    raise Rerouted(avoid) from None
+                self.failing_safe(functools.partial(after_error, self._code, store, error, fetch))
                 raise
 
-    def _failing_safe(self, decide: Callable[[], dict[Op, Reason]]) -> dict[Op, Reason]:
+    def failing_safe(self, find_faults: Callable[[], Avoid]) -> None:
         """If the guard itself fails, the program is in doubt and stays so, and the CPU takes it."""
         try:
             with jax.transfer_guard("allow"):  # these transfers are not the user's
-                return decide()
-        except (FallbackError, RuleError, Warning):
-            raise
+                avoid = find_faults()
         except Exception as error:
-            if self._code.target.settings.fallback == "error":
+            reason = engine_failure(error, self._code.target)
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+                reason = Reason.of(Why.CANNOT_CHECK, problem="there is too little memory")
+            if reason is None:
                 raise
-            reason = Reason.of(Why.ENGINE_FAILED, error=f"{type(error).__name__}: {first_line(error)}")
-            return verdicts.everything(self._code.block, reason)
+            avoid = history.everything(self._code.block, reason)
+        if avoid:
+            raise Rerouted(avoid)

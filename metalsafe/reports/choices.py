@@ -13,14 +13,14 @@ GPU, CPU, SPLIT = "GPU", "CPU", "split"
 
 @dataclasses.dataclass(eq=False)
 class Choice:
-    """Of a whole program or of a part. A whole program's changes as its calls are measured."""
+    """Of a whole program or of a part. It changes when a paired call has timed both devices."""
 
     name: str
     place: Place
     device: Side
     seconds: dict[Side, float]  # of one call, each way
     measured: frozenset[Side] = frozenset()  # the other times are estimates
-    calls: int = 0  # those made before JAX's C++ dispatch took over
+    calls: int = 0  # those of this process that were made on both devices to choose
 
     @property
     def basis(self) -> str:

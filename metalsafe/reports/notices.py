@@ -15,7 +15,7 @@ from metalsafe.reports.wording import reason_text
 PLACES_PER_REASON = 8  # Python shows no more than these, unless the user's own warning filters ask for them
 
 _lock = threading.Lock()
-_told: set[tuple[Place, Reason]] = set()
+_told: set[tuple[Place, Reason, float | None]] = set()
 _counts: collections.Counter[Reason] = collections.Counter()
 
 
@@ -25,16 +25,18 @@ def announce(fallbacks: Iterable[Note], mode: str) -> None:
         operation, place, reason, kind = note.operation, note.place, note.text, note.reason.kind
         if mode == "error":
             raise FallbackError(operation, *place, reason)
+        doubt = note.reason.fact("since_time")  # of results that the user already has, which is never kept quiet
         with _lock:
-            if mode == "quiet" or (place, kind) in _told:
+            if (mode == "quiet" and not doubt) or (place, kind, doubt) in _told:
                 continue
-            _told.add((place, kind))
+            _told.add((place, kind, doubt))
             _counts[kind] += 1
             is_last = _counts[kind] == PLACES_PER_REASON
         if is_last:
             reason += ". No more places are shown for this reason: METALSAFE_REPORT=stderr lists them all"
+        warning = FallbackWarning(operation, *place, reason, note.reason.fact("traceback"))
         with progress_bars_aside():
-            warnings.warn_explicit(FallbackWarning(operation, *place, reason), FallbackWarning, *place)
+            warnings.warn_explicit(warning, FallbackWarning, *place)
         if is_last:
             warnings.filterwarnings("ignore", f".*: {re.escape(reason_text(kind))}", FallbackWarning, append=True)
 

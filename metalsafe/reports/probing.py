@@ -23,7 +23,7 @@ def timed(*, is_new_program: bool) -> Iterator[None]:
             _figures["seconds"] += time.perf_counter() - start
 
 
-def note_probation(programs_left: int) -> None:
+def note_crash(programs_left: int) -> None:
     with _lock:
         _figures.update(after_crash=True, programs_left=programs_left)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from metalsafe.formatting import bytes_text, counted, flops_text, table_text
 from metalsafe.ir.source_lines import Place
 from metalsafe.reasons import Reason
-from metalsafe.reports.steps import Note, Stage
+from metalsafe.reports.steps import Note, Stage, current
 
 _NOTES_SHOWN, _PLACES_SHOWN, _ROWS_SHOWN = 3, 2, 60
 Table = list[list[str]]
@@ -32,7 +32,7 @@ def as_html(headline: str, tables: Sequence[Table], advice: str | None) -> str:
         style = "text-align: left; white-space: pre-wrap"
         return "<tr>" + "".join(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>' for cell in cells) + "</tr>"
 
-    parts = [f"<p><b>{html.escape(headline)}</b></p>"]
+    parts = [f"<p><b>{html.escape(line)}</b></p>" for line in headline.splitlines()]
     for head, *rows in tables:
         parts.append(f"<table>{row(head, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table>")
     return "".join([*parts, *([f"<p><b>Advice:</b> {html.escape(advice)}</p>"] if advice else [])])
@@ -44,7 +44,7 @@ def share_text(share: float) -> str:
 
 
 def _rows(stages: Sequence[Stage], depth: int, is_chosen: bool = False) -> Iterator[list[str]]:
-    for stage in stages:
+    for stage in current(stages):
         what = counted(stage.operations, "operation") if stage.kind == "segment" else stage.kind
         what += f" of {stage.trips:,} trips" if stage.trips > 1 else ""
         crossing = [f"{bytes_text(n)} {way}" for n, way in ((stage.bytes_in, "in"), (stage.bytes_out, "out")) if n]
@@ -52,6 +52,7 @@ def _rows(stages: Sequence[Stage], depth: int, is_chosen: bool = False) -> Itera
         whys = _whys(stage.notes)
         unexplained = "too little work to pay for a crossing" * (stage.device == "CPU")
         unexplained = "the whole program is faster on the CPU" if is_chosen else unexplained
+        unexplained = "it was faster there when both were timed" if stage.choice and unexplained else unexplained
         first, *others = whys or [(str(stage.place or ""), unexplained)]
         yield ["  " * depth + stage.device, what, work, ", ".join(crossing), *first]
         yield from (["", "", "", "", *why] for why in others)

@@ -7,9 +7,10 @@ from typing import Any
 
 from metalsafe.formatting import bytes_text, counted, seconds_text
 from metalsafe.ir.source_lines import Place
+from metalsafe.reports.checks import Check, check_table
 from metalsafe.reports.choices import CPU, Choice, choice_table
 from metalsafe.reports.rendering import Table, as_html, as_text, rule_table, share_text, step_table
-from metalsafe.reports.steps import Stage, choices_in, fallbacks_in, walk
+from metalsafe.reports.steps import Stage, checks_in, choices_in, current, fallbacks_in, walk
 
 FORMAT_VERSION = 1
 
@@ -30,7 +31,11 @@ class Report:
 
     @property
     def choices(self) -> list[Choice]:
-        return [*self.whole_choices, *choices_in(self.steps)]
+        return [choice for choice in dict.fromkeys([*self.whole_choices, *choices_in(self.steps)]) if choice.seconds]
+
+    @property
+    def checks(self) -> list[Check]:
+        return list(checks_in(self.steps))
 
     def flops_on(self, device: str) -> float:
         return sum(stage.flops * times for stage, times in walk(self.steps) if stage.device == device)
@@ -54,7 +59,7 @@ class Report:
 
     @property
     def seconds(self) -> float:
-        return sum(stage.seconds for stage in self.steps)
+        return sum(stage.seconds for stage in current(self.steps))
 
     @property
     def advice(self) -> str | None:
@@ -75,9 +80,10 @@ class Report:
             "name": self.name,
             "plugin": self.plugin,
             "rules": rule_rows(self.rules),
-            "steps": [stage.to_dict() for stage in self.steps],
+            "steps": [stage.to_dict() for stage in current(self.steps)],
             "fallbacks": [note.to_dict() for note in fallbacks_in(self.steps)],
             "choices": [choice.to_dict() for choice in self.choices],
+            "checks": [check.to_dict() for check in self.checks],
             "segments": len(self.segments),
             "crossings": self.crossings,
             "bytes_crossing": self.bytes_crossing,
@@ -96,7 +102,8 @@ class Report:
     def _tables(self) -> list[Table]:
         steps = step_table(self.steps, is_chosen=any(choice.device == CPU for choice in self.whole_choices))
         chosen = [choice_table(self.whole_choices)] if self.whole_choices else []
-        return [steps, *chosen, *([rule_table(self.rules)] if self.rules else [])]
+        checked = [check_table(self.checks)] if self.checks else []
+        return [steps, *chosen, *checked, *([rule_table(self.rules)] if self.rules else [])]
 
     def plan_text(self) -> str:
         return as_text(self.headline, self._tables()[:1], self.advice)

@@ -55,7 +55,7 @@ def _finish() -> None:
         return
     _finished_in = os.getpid()
     if destination == "stderr":
-        print(stats.text(), file=sys.stderr, flush=True)
+        print(stats.summary(), file=sys.stderr, flush=True)
     else:
         _save(destination, is_last=True)
 
@@ -72,4 +72,4 @@ def _save(destination: str, *, is_last: bool) -> None:
     except OSError as error:
         if is_last:
             problem = f"metalsafe: cannot write the report to {path}: {error.strerror}. Here it is."
-            print(f"{problem}\n{stats.text()}", file=sys.stderr, flush=True)
+            print(f"{problem}\n{stats.summary()}", file=sys.stderr, flush=True)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from metalsafe.ir.source_lines import Place
 from metalsafe.reasons import Reason, Why
-from metalsafe.reports.choices import CPU, GPU, Choice
+from metalsafe.reports.checks import Check
+from metalsafe.reports.choices import CPU, GPU, SPLIT, Choice, Side
 from metalsafe.reports.wording import reason_text
 
 
@@ -22,7 +23,8 @@ class Note(NamedTuple):
         return reason_text(self.reason)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"operation": self.operation, **self.place._asdict(), "reason": self.text}
+        found = {"operation": self.operation, **self.place._asdict(), "reason": self.text}
+        return found | {"traceback": text} if (text := self.reason.fact("traceback")) else found
 
 
 @dataclasses.dataclass
@@ -41,6 +43,10 @@ class Stage:
     bytes_out: int = 0  # that cross after it, as results
     trips: int = 1
     steps: Sequence["Stage"] = ()
+    # Of a GPU segment, which the guard keeps up to date:
+    check: Check | None = dataclasses.field(default=None, compare=False)
+    choice: Choice | None = dataclasses.field(default=None, compare=False)
+    replacement: Sequence["Stage"] | None = None
 
     def holding(self, steps: Sequence["Stage"]) -> "Stage":
         return dataclasses.replace(self, steps=steps) if steps else self
@@ -50,15 +56,32 @@ class Stage:
         return {name: getattr(self, name) for name in fields} | {
             **(self.place._asdict() if self.place else {"filename": None, "lineno": None}),
             "reasons": [note.to_dict() for note in self.notes],
-            "steps": [step.to_dict() for step in self.steps],
+            "steps": [step.to_dict() for step in current(self.steps)],
         }
+
+
+def current(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """With what has since taken a segment's place."""
+    for stage in stages:
+        yield from [stage] if stage.replacement is None else current(stage.replacement)
 
 
 def walk(stages: Sequence[Stage], times: int = 1) -> Iterator[tuple[Stage, int]]:
     """Every stage, and how often it runs in one call."""
-    for stage in stages:
+    for stage in current(stages):
         yield stage, times
         yield from walk(stage.steps, times * stage.trips)
+
+
+def side_of(stages: Sequence[Stage]) -> Side:
+    devices = {stage.device for stage, _ in walk(stages) if stage.kind == "segment"}
+    return CPU if devices == {CPU} else SPLIT if CPU in devices else GPU
+
+
+def checks_in(stages: Sequence[Stage]) -> Iterator[Check]:
+    for stage in stages:
+        yield from [stage.check] if stage.check else ()
+        yield from checks_in([*stage.steps, *(stage.replacement or ())])
 
 
 def fallbacks_in(stages: Sequence[Stage]) -> list[Note]:
@@ -68,9 +91,10 @@ def fallbacks_in(stages: Sequence[Stage]) -> list[Note]:
 
 
 def choices_in(stages: Sequence[Stage]) -> list[Choice]:
-    """The parts of a program that were placed by their estimated speed."""
+    """The parts of a program that were placed by their speed."""
     found = []
     for stage, _ in walk(stages):
+        found += [stage.choice] if stage.choice else []
         for note in stage.notes:
             if note.reason.why in (Why.FASTER_ON_CPU, Why.FASTER_ON_GPU):
                 times = dict(note.reason.details)

@@ -1,6 +1,6 @@
 """The sentence for each kind of reason."""
 
-from metalsafe.formatting import seconds_text
+from metalsafe.formatting import seconds_text, time_text
 from metalsafe.reasons import Reason, Why
 
 _SENTENCES = {
@@ -11,15 +11,17 @@ _SENTENCES = {
     Why.CURE_FAILED: "its cure, {rule}, failed in `metalsafe selftest` on this machine",
     Why.UNREADABLE: "{problem}",
     Why.ENGINE_FAILED: "metalsafe failed to prepare it for the GPU, with {error}. That is a bug in metalsafe, so "
-    "please report it; METALSAFE_FALLBACK=error shows the traceback",
+    "please report it, with the traceback that METALSAFE_REPORT=stderr prints",
     Why.SEVERAL_DEVICES: "it is spread over {count} devices, and there is one GPU",
     Why.BYPASSED: "it reached the compiler of {plugin} by a road on which metalsafe cannot repair it",
+    Why.TOO_LONG: "it cannot be cut into GPU calls short enough that macOS would let them finish",
     Why.AT_FAULT: "{plugin} {symptom}, which no rule foresaw",
     Why.DIED: "an earlier process crashed while the GPU {activity} this program, and no trial has cleared it, so all "
     "of it is moved. Run once with METALSAFE_GUARD=probe to look for the operation at fault, or `metalsafe forget` to "
     "try the GPU again",
     Why.REMEMBERED: "{finding}",
     Why.CANNOT_PROBE: "it cannot be tried in a child process first: {problem}",
+    Why.CANNOT_CHECK: "its result on the GPU cannot be compared with the CPU's: {problem}",
     Why.FOLLOWS: "it moves with the rest of its program",
     Why.PINNED: "it is inside metalsafe.on_cpu",
     Why.SETTING: "{setting}",
@@ -30,18 +32,25 @@ _SENTENCES = {
     Why.CALLS_BACK: "it calls back",
     Why.RUNS_AHEAD: "it stays on the GPU until a trip would call back, and the host does only that trip",
     Why.HOLDS_CPU_WORK: "it holds work for the CPU",
+    Why.LONG_TRIPS: "it holds more work than one GPU call may take",
     Why.HOST_CONVERSION: "NumPy converts this float64 scalar",
 }
-_DETAILS = {
-    Why.AT_FAULT: "for a bug report: {script}",
+_TIMES = {
     Why.FASTER_ON_CPU: "{cpu} there, {gpu} by way of the GPU",
     Why.FASTER_ON_GPU: "{gpu} here, {cpu} by way of the CPU",
 }
 
 
 def reason_text(reason: Reason) -> str:
-    sentence = _SENTENCES[reason.why].format_map(dict(reason.facts))
-    if not reason.details:
-        return sentence
-    details = {name: seconds_text(item) if isinstance(item, float) else item for name, item in reason.details}
-    return f"{sentence} ({_DETAILS[reason.why].format_map(details)})"
+    sentence, details = _SENTENCES[reason.why].format_map(dict(reason.facts)), dict(reason.details)
+    if "cpu" in details:
+        sentence += f" ({_TIMES[reason.why].format_map({side: seconds_text(x) for side, x in details.items()})})"
+    if "script" in details:
+        sentence += f" (for a bug report: {details['script']})"
+    if "since_call" in details:
+        call = f"about call {details['since_call']:,}" if details["since_call"] else "an earlier run"
+        sentence += (
+            f". This call's result is right, but those since the program's last check are in doubt: that was in "
+            f"{call}, at {time_text(details['since_time'])}"
+        )
+    return sentence

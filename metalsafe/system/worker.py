@@ -23,7 +23,7 @@ _OUTPUT_KEPT = 8000  # bytes
 _GRACE_SECONDS = 5  # after a task's limit, for the parent to stop the child before it stops itself
 _PROGRAM = "import sys; sys.path[:] = sys.argv[5:]; from metalsafe.system.worker import serve; serve(*sys.argv[1:5])"
 _QUIET = {"METALSAFE": "0", "METALSAFE_REPORT": "off"}
-_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP, signal.SIGSYS}
+CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP, signal.SIGSYS}
 
 
 class WorkerError(Exception):
@@ -51,7 +51,7 @@ class Died(WorkerError):
 
     def __init__(self, status: int, output: str = "") -> None:
         super().__init__(_ending(status), output)
-        self.was_killed = status < 0 and -status not in _CRASHES  # from outside, as when memory is short
+        self.was_killed = status < 0 and -status not in CRASHES  # from outside, as when memory is short
 
 
 class _Child(NamedTuple):

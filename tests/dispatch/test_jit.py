@@ -263,7 +263,8 @@ def test_eager_operations_inside_the_function_are_covered():
 def test_memory_analysis_does_not_crash(function):
     jitted = metalsafe.jit(lambda x: function(x))
     jitted(X)
-    assert jitted.lower(X).compile().memory_analysis() is None or GPU.platform != "METAL"
+    analysis = jitted.lower(X).compile().memory_analysis()
+    assert (analysis.argument_size_in_bytes, analysis.output_size_in_bytes) == (X.nbytes, X.nbytes)
 
 
 @pytest.mark.parametrize("guard", ["off", "remember"])

@@ -13,10 +13,10 @@ import metalsafe
 from metalsafe import settings
 from metalsafe.backend import findings
 from metalsafe.commands.selftest import measuring
+from metalsafe.commands.selftest.closeness import difference
 from metalsafe.compat.names import enable_x64
 from metalsafe.dispatch import hook, routing
 from metalsafe.dispatch.executable import stored_array
-from metalsafe.guard.comparison import difference
 from metalsafe.rewrites import support
 from metalsafe.rewrites.registry import Example
 from metalsafe.rewrites.rules.library import RULES

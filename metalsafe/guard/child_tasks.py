@@ -1,4 +1,4 @@
-"""The child's side of the probe."""
+"""What the child process does for a trial."""
 
 import contextlib
 import functools
@@ -40,14 +40,11 @@ def be_ready() -> None:
     """Asked first, so that the child's start is no part of a time that the parent takes."""
 
 
-def results(platform: str, module: str, arguments: Sequence[Any] | None) -> list[Any]:
+def survive(platform: str, module: str, arguments: Sequence[Any] | None) -> None:
     """Compiles a StableHLO module, and runs it unless `arguments` is None."""
     function = _compiled(platform, module)
-    return [] if arguments is None else function(arguments)
-
-
-def survive(platform: str, module: str, arguments: Sequence[Any] | None) -> None:
-    results(platform, module, arguments)
+    if arguments is not None:
+        function(arguments)
 
 
 def script_agrees(platform: str, text: str, x64: bool, kinds: Sequence[str], seed: int) -> bool:

@@ -2,7 +2,7 @@
 
 A handler in Python would not run inside a long call, nor after a crash. Those of `faulthandler` are in C: they write a
 traceback, and then let the signal do what it would have done. Only signals that nobody handles are taken.
-They write one thread's traceback only, since reading that of a running thread often crashes.
+For a stop they write one thread's traceback only, since reading that of a running thread often crashes.
 """
 
 import contextlib
@@ -12,9 +12,12 @@ import faulthandler
 import signal
 from collections.abc import Iterator
 
+from metalsafe.system.worker import CRASHES
+
 _STOPS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
-_CRASH_HEADING = b"Fatal Python error"  # faulthandler begins so for a crash only
+# faulthandler.enable takes these. The other crashes, such as a trap on arm64, must be registered as a stop is.
+_FATAL = frozenset({signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE})
+_CRASH_HEADINGS = (b"Fatal Python error", b"Current thread", b"Thread 0x")  # no stop's traceback begins so
 
 # `signal.getsignal` does not know of handlers that were installed from C.
 _handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
@@ -29,7 +32,7 @@ class Ending(enum.Enum):
 
 
 def ending_in(words: bytes) -> Ending:
-    return Ending.CRASH if words.startswith(_CRASH_HEADING) else Ending.STOP if words else Ending.UNKNOWN
+    return Ending.CRASH if words.startswith(_CRASH_HEADINGS) else Ending.STOP if words else Ending.UNKNOWN
 
 
 def write_to(descriptor: int | None) -> None:
@@ -38,11 +41,11 @@ def write_to(descriptor: int | None) -> None:
     if descriptor is None:
         return
     # Each is noted before it is taken. A handler that a Ctrl-C left behind would write into somebody else's file.
-    _taken.update({number: None for number in _STOPS if not _handler_of(number)})
+    _taken.update({number: None for number in (*_STOPS, *CRASHES - _FATAL) if not _handler_of(number)})
     for number in _taken:
-        faulthandler.register(number, descriptor, all_threads=False, chain=True)
-    if not faulthandler.is_enabled() and not any(map(_handler_of, _CRASHES)):
-        _taken.update(dict.fromkeys(_CRASHES))
+        faulthandler.register(number, descriptor, all_threads=number in CRASHES, chain=True)
+    if not faulthandler.is_enabled() and not any(map(_handler_of, _FATAL)):
+        _taken.update(dict.fromkeys(_FATAL))
         faulthandler.enable(descriptor, all_threads=False)
     _taken.update({number: _handler_of(number) for number in _taken})
 
@@ -64,7 +67,7 @@ def stops_elsewhere() -> Iterator[None]:
 def _give_back() -> None:
     # faulthandler restores what it found, also over a handler that the user has installed since.
     theirs = {number: now for number, ours in _taken.items() if ours and (now := _handler_of(number)) != ours}
-    for number in _taken.keys() & _STOPS:
+    for number in _taken.keys() - _FATAL:
         faulthandler.unregister(number)
     if signal.SIGSEGV in _taken:
         faulthandler.disable()

@@ -16,7 +16,7 @@ DAYS = 7
 
 
 @dataclasses.dataclass
-class Probation:
+class Probing:
     until: float = dataclasses.field(default_factory=lambda: time.time() + DAYS * 86400)
     programs_left: int = PROGRAMS
     alike_left: int = ALIKE_PROGRAMS
@@ -26,13 +26,13 @@ class Probation:
 
 def begin(store: Store) -> None:
     """After a crash of the user's process."""
-    _save(store, Probation(operations=(_load(store) or Probation()).operations))
+    _save(store, Probing(operations=(_load(store) or Probing()).operations))
 
 
 def renew(store: Store, operations: Iterable[str]) -> None:
     """After a crash or a hang of the child, in these operations."""
-    old = _load(store) or Probation()
-    _save(store, Probation(operations=sorted({*old.operations, *operations}), announced=old.announced))
+    old = _load(store) or Probing()
+    _save(store, Probing(operations=sorted({*old.operations, *operations}), announced=old.announced))
 
 
 def takes(store: Store, operations: Iterable[str]) -> bool:
@@ -48,7 +48,7 @@ def takes(store: Store, operations: Iterable[str]) -> bool:
     is_news, now.announced = not now.announced, True
     if not _save(store, now):  # it could never end
         return False
-    probing.note_probation(now.programs_left + now.alike_left * bool(now.operations))
+    probing.note_crash(now.programs_left + now.alike_left * bool(now.operations))
     if is_news:
         warn(
             f"the GPU has crashed or hung on this machine, so the next {PROGRAMS} new programs, and {ALIKE_PROGRAMS} "
@@ -58,19 +58,19 @@ def takes(store: Store, operations: Iterable[str]) -> bool:
     return True
 
 
-def _load(store: Store) -> Probation | None:
+def _load(store: Store) -> Probing | None:
     found = store.read("machine", "crashed", _parse)
     return found if found and time.time() < found.until else None
 
 
-def _save(store: Store, probation: Probation) -> bool:
+def _save(store: Store, probation: Probing) -> bool:
     return store.write("machine", "crashed", dataclasses.asdict(probation))
 
 
-def _parse(record: dict[str, Any]) -> Probation:
-    """The first release wrote none of the fields, so its probation starts when it is first read."""
-    fields = dataclasses.asdict(Probation()) | record
-    return Probation(
+def _parse(record: dict[str, Any]) -> Probing:
+    """The first release wrote none of the fields, so its count starts when it is first read."""
+    fields = dataclasses.asdict(Probing()) | record
+    return Probing(
         float(fields["until"]),
         int(fields["programs_left"]),
         int(fields["alike_left"]),

@@ -9,8 +9,6 @@ import jax
 from metalsafe.compat import names
 from metalsafe.compat.arrays import placement_of
 
-_CALL_CACHES = [names.find(f"pjit:_cpp_pjit_cache_{kind}") for kind in ("fun_only", "explicit_attributes")]
-
 
 def outline(jaxpr: Any) -> Any:
     """A jaxpr's types and names. JAX's caches and ours let go of a program when its jaxpr dies."""
@@ -32,10 +30,3 @@ def embedding_constants(options: dict[str, Any]) -> dict[str, Any]:
     if not hasattr(parameters, "hoist_constants_as_args"):
         return options
     return options | {"lowering_parameters": dataclasses.replace(parameters, hoist_constants_as_args=False)}
-
-
-def offer_cpp_dispatch_again() -> None:
-    """JAX decides at a function's first call whether C++ makes the others. Now it decides again, compiling nothing."""
-    for cache in _CALL_CACHES:
-        cache.clear()
-    type(_CALL_CACHES[0]).clear_all()

@@ -9,7 +9,7 @@ from metalsafe.system import worker
 
 _IDLE_SECONDS = 120  # then the child gives its memory back
 _PAUSE_SECONDS = 60  # after a failed start, so that each of a script's programs does not wait for another
-CHILD = worker.Worker("metalsafe.guard.probe_child", prepare="start", idle_seconds=_IDLE_SECONDS)
+CHILD = worker.Worker("metalsafe.guard.child_tasks", prepare="start", idle_seconds=_IDLE_SECONDS)
 _failed_start = (-float("inf"), "")  # when, and why
 
 
@@ -37,7 +37,7 @@ def refusal(error: object) -> Failure:
 
 
 def ask(task: str, *arguments: Any, seconds: float | None) -> Any:
-    """The result of one of the functions of probe_child.py."""
+    """The result of one of the functions of child_tasks.py."""
     global _failed_start
     if time.monotonic() < _failed_start[0] + _PAUSE_SECONDS:
         raise Unavailable(_failed_start[1])

@@ -1,0 +1,99 @@
+"""Runs a long loop on the GPU a stretch of trips at a time.
+
+The first stretches are paired with the CPU, before rounding has grown, and none is so long that macOS would end it.
+Their lengths change no bit of the result.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from metalsafe.backend import costs
+from metalsafe.backend.transfers import Datum, Mover
+from metalsafe.fallbacks.running.steps import Data, GpuSegment, Step
+from metalsafe.reports.choices import CPU, GPU, Side
+from metalsafe.system import clock
+
+LONGEST_CALL = 0.5  # seconds of one GPU call. macOS was reported to end those that take seconds.
+FIRST_CHECK_SECONDS = 0.3  # for which the first call goes on pairing ever longer stretches
+_SHORTEST = 0.02  # seconds that can be timed
+_GROWTH, _TO_THE_END = 16, 2**31 - 1
+
+
+class Stretch(GpuSegment):
+    """It takes the carries, the outer values and a limit, and gives the carries and the trips made."""
+
+    extent = "stretch"
+
+    @property
+    def trips(self) -> int:
+        """Those that its estimates are for."""
+        return costs.trips(next(op for op in self.code.block.ops if op.name == "while"))
+
+    def share_of_trips(self, inputs: Sequence[Datum]) -> float:
+        return int(inputs[-1].host) / self.trips
+
+    def unseen_seconds(self, inputs: Sequence[Datum], outputs: Sequence[Datum]) -> dict[Side, float]:
+        if self.mover.peek(outputs[-1]) < inputs[-1].host:
+            return {GPU: 0.0, CPU: 0.0}
+        machine = self.code.target.machine  # later stretches are so long that only their trips count
+        return {GPU: -machine.gpu.call - machine.crossing, CPU: -machine.cpu.call}
+
+
+class Stretches(Step):
+    """`step` is a `Stretch`, or a step of the same types that has taken its place."""
+
+    def __init__(self, step: Step, carries: int, mover: Mover) -> None:
+        self._step, self._carries, self._mover = step, carries, mover
+        self._is_first, self._short, self._long = True, 1, 1
+        if isinstance(step, Stretch):
+            machine = step.code.target.machine
+            gpu, cpu = (max(x / step.trips, 1e-9) for x in (step.stage.seconds, machine.all_on_cpu(step.code.block)))
+            timeable = max(_SHORTEST, 8 * (machine.gpu.call + machine.crossing)) / gpu
+            self._long = _as_limit(LONGEST_CALL / 2 / gpu)
+            self._short = min(_as_limit(max(min(timeable, FIRST_CHECK_SECONDS / 2 / cpu), 2)), self._long)
+
+    def parts(self) -> Sequence[Step]:
+        return [self._step]
+
+    def run(self, inputs: Data) -> Data:
+        step, is_first, self._is_first = self._step, self._is_first, False
+        if isinstance(step, Stretch) and step.avoid is None:
+            with step.marked() if is_first else contextlib.nullcontext():
+                if (results := self._on_gpu(step, inputs)) is not None:
+                    return results
+        state, trips = inputs[: self._carries], _TO_THE_END
+        while trips == _TO_THE_END:
+            state, trips = self._stretch(state, inputs, _TO_THE_END)
+        return state
+
+    def _on_gpu(self, step: Stretch, inputs: Data) -> Data | None:
+        """None if the loop has left the GPU. It then starts anew, since the stretches so far are in doubt."""
+        state, schedule, short = inputs[: self._carries], step.schedule, self._short
+        allowance = FIRST_CHECK_SECONDS if step.record.checked is None else 0.0
+        while True:
+            limit = short if (is_paired := step.needs_pair) else self._long
+            schedule.call_seconds, start = 0.0, clock.now()
+            state, trips = self._stretch(state, inputs, limit)
+            if step.avoid is not None:
+                return None
+            seconds = schedule.call_seconds or clock.now() - start  # the first, if the guard has timed it
+            schedule.spent += seconds - schedule.call_seconds
+            if trips < limit:
+                return state
+            schedule.calls -= 1  # the user counts whole loops
+            self._long = _as_limit(min(limit * LONGEST_CALL / max(seconds, 1e-9), max(self._long, _GROWTH * limit)))
+            allowance -= step.check_seconds * is_paired
+            if is_paired and 4 * step.check_seconds < allowance and short < self._long:
+                short = min(4 * short, self._long)
+                step.demand_check()
+
+    def _stretch(self, state: Data, inputs: Data, limit: int) -> tuple[Data, int]:
+        bound = Datum(np.dtype(np.int32), np.array(limit, np.int32))
+        *state, made = self._step.run([*state, *inputs[self._carries :], bound])
+        return state, int(self._mover.to_host(made))
+
+
+def _as_limit(trips: float) -> int:
+    return int(min(max(trips, 1), _TO_THE_END - 1))

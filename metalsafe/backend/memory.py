@@ -1,0 +1,29 @@
+"""How much memory a program needs, and how much the machine has."""
+
+import os
+
+from metalsafe.backend.costs import VIEWS
+from metalsafe.ir.nodes import Block, Value
+
+
+def installed_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def last_uses(block: Block) -> dict[Value, int]:
+    """For each value, the position of the last operation that needs it. Results are needed after the last."""
+    found = {value: index for index, op in enumerate(block.ops) for value in (*op.reads(), *op.outputs)}
+    return found | dict.fromkeys(block.outputs, len(block.ops))
+
+
+def peak_bytes(block: Block) -> int:
+    """Of the values that it computes, results included, if the compiler fused nothing."""
+    last, freed = last_uses(block), [0] * (len(block.ops) + 1)
+    live = peak = 0
+    for index, op in enumerate(block.ops):
+        for value in op.outputs if op.name not in VIEWS else ():
+            live += value.nbytes
+            freed[last[value]] += value.nbytes
+        peak = max(peak, live + max(map(peak_bytes, op.blocks), default=0))
+        live -= freed[index]
+    return peak
