@@ -86,6 +86,8 @@ class Profile:
             return None
         if support.unusable:
             return self.reason(Why.DEFECT, symptom=support.unusable)
+        if op.name == "call_exported":  # no rule can look inside
+            return self.reason(Why.UNTRUSTED)
         if reason := self.type_refusal(op):
             return reason
         if op.blocks:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from metalsafe.rewrites.registry import DEFECTS, Defect, Macs, Release, Rule
 from metalsafe.rewrites.rules.library import RULES
+from metalsafe.rewrites.support import NOT_JAX_METAL
 
 _EVIDENCE = {"mac": "reported to work on a Mac", "compiler": "passes the compiler and the model", "none": "untested"}
 _M3 = "https://github.com/nenasedk/jax-metal"
@@ -48,6 +49,10 @@ def _families() -> Iterator[tuple[str, list[Rule]]]:
     return ((name, list(rules)) for name, rules in itertools.groupby(built_in, family))
 
 
+def _sufferer(family: str) -> str:
+    return "the plugin" if family == NOT_JAX_METAL else "jax-metal"
+
+
 def _tags(rule: Rule) -> list[str]:
     tags = {f"group {rule.group}": rule.group, "optional": rule.optional, "not modelled": not rule.defect.modelled}
     macs = _macs(rule.defect.macs)
@@ -81,7 +86,7 @@ def as_text() -> str:
         for rule in rules:
             lines.append(f"  {rule.name}" + "".join(f" [{tag}]" for tag in _tags(rule)))
             lines.append(wrapped(rule.summary))
-            lines.append(wrapped(f"Symptom: jax-metal {rule.defect.symptom}."))
+            lines.append(wrapped(f"Symptom: {_sufferer(family)} {rule.defect.symptom}."))
             lines.append(wrapped(f"Source: {rule.defect.source}. Evidence: {_EVIDENCE[rule.evidence]}.") + "\n")
     lines.append("LEFT TO THE CPU\n")
     for defect in _incurable():
@@ -106,7 +111,7 @@ def as_markdown() -> str:
     for family, rules in _families():
         lines += [
             f"\n## {family}\n",
-            _row("Rule", "What it does", "Without it, jax-metal", "Source", "Evidence"),
+            _row("Rule", "What it does", f"Without it, {_sufferer(family)}", "Source", "Evidence"),
         ]
         lines.append(_row(*["---"] * 5))
         for rule in rules:

@@ -12,6 +12,7 @@ sleeps up. The sum is free of noise, while metalsafe sees only real time, as it 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 import time
@@ -19,6 +20,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+
+from metalsafe.system import clock
 
 from . import host_calls, stablehlo, work
 
@@ -62,29 +65,38 @@ machine: Machine | None = None
 
 _owed = dict.fromkeys(charged, 0.0)
 _lock = threading.Lock()
+_readings = itertools.count()
 
 
-def install(invented: Machine | None) -> None:
+def install(invented: Machine | None, *, virtual: bool = False) -> None:
     """Programs that this process compiles from now on run at these speeds; with None, at their own.
 
     It needs `device.install`, best with depth "nothing" or "compile": at "values" it prices the model of the GPU's
     operations and not the operations themselves. Child processes do not inherit it.
+
+    With `virtual`, nothing sleeps, and metalsafe reads the invented machine's time in place of the real one. It then
+    takes the stand-in for a real GPU, and its choices do not depend on this computer's speed or load.
     """
     global machine
-    machine = invented
+    machine, clock.virtual = invented, _now if virtual else None
+
+
+def _now() -> float:
+    """Each reading takes a moment, so that nothing takes no time."""
+    return sum(charged.values()) + 1e-6 * next(_readings)
 
 
 @contextlib.contextmanager
-def running(invented: Machine) -> Iterator[dict[str, float]]:
+def running(invented: Machine, *, virtual: bool = False) -> Iterator[dict[str, float]]:
     """`install` for one block. It gives `charged`, set to zero, and has JAX compile afresh inside and afterwards."""
-    before = machine
-    install(invented)
+    before, was_virtual = machine, clock.virtual is not None
+    install(invented, virtual=virtual)
     jax.clear_caches()
     charged.update(gpu=0.0, cpu=0.0)
     try:
         yield charged
     finally:
-        install(before)
+        install(before, virtual=was_virtual)
         jax.clear_caches()
 
 
@@ -131,5 +143,5 @@ def _spend(side: str, seconds: float) -> None:
         charged[side] += seconds
         due = _owed[side] + seconds
         _owed[side] = 0.0 if due > _SHORTEST_SLEEP else due
-    if due > _SHORTEST_SLEEP:
+    if due > _SHORTEST_SLEEP and not clock.virtual:
         time.sleep(due)

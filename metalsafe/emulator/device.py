@@ -15,6 +15,7 @@ from jax._src import compiler
 from . import backend, clock, custom_calls, invented, lowerings, maintained, metal, settings, stablehlo, work
 from .errors import MacWouldCrash
 from .settings import Depth, Fault, Settings
+from .wrong_values import miscomputed
 
 __all__ = ["NAME", "SETTINGS", "Compilation", "MacWouldCrash", "compilations", "install", "installed"]
 
@@ -116,7 +117,7 @@ def _through_plugin(module: Any, chosen: Settings) -> _Taken:
         faults = invented.met_in(stablehlo.text(module), chosen.faults) if chosen.faults else {}
         invented.fail_to_compile(faults)
         invented.spoil_stablehlo(module, faults)
-        return _Taken(module, "", faults, refusal)
+        return _Taken(miscomputed(module, chosen), "", faults, refusal)
     program = metal.to_mps(module, chosen.macos)
     faults = invented.met_in(program, chosen.faults)
     invented.fail_to_compile(faults)

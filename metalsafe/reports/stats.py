@@ -138,8 +138,8 @@ class Summary:
                 *probing.lines(),
             ]
             moved = [[str(note.place), note.operation, note.text] for note in _fallbacks.values()]
-            # Those that the user may have to act on come first.
-            checks = sorted([*_checks][::-1], key=lambda check: check.state != "moved")[:_CHECKS_SHOWN]
+            # Those that the user may have to act on are among those shown.
+            checks = sorted(_checks, key=lambda check: check.state == "moved")[-_CHECKS_SHOWN:]
             tables: list[Table] = [
                 [["On the CPU", "Operation", "Why"], *moved],
                 choice_table(_longest_choices(_CHOICES_SHOWN)),

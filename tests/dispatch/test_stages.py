@@ -55,10 +55,19 @@ def test_a_plan_says_why_it_cannot_be_exported_and_can_be_for_the_cpu(everywhere
     assert_equal(jax.export.export(jax.jit(split), platforms=["cpu"])(X).call(X), on_plain_cpu(split, X))
 
 
-def test_a_function_that_was_exported_unrepaired_gets_a_warning():
-    exported = jax.export.export(jax.jit(lambda x: x + 2))(X)
-    with pytest.warns(RuntimeWarning, match="unrepaired"):
-        assert_equal(metalsafe.jit(exported.call)(X), on_plain_cpu(lambda x: x + 2, X))
+@pytest.mark.parametrize("placement", ["gpu", "fastest"])
+@pytest.mark.parametrize("how", ["bare", "symbolic", "for_both"])
+def test_a_function_that_was_exported_unrepaired_runs_on_the_cpu(request, how, placement):
+    def count(x):
+        return jax.lax.population_count(x.astype(np.int32))  # which jax-metal refuses
+
+    if how != "bare":
+        request.getfixturevalue("everywhere")
+    given = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8"), X.dtype) if how == "symbolic" else X
+    exported = jax.export.export(jax.jit(count), platforms=[GPU.platform, "cpu"] if how == "for_both" else None)(given)
+    with metalsafe.configure(placement=placement):
+        assert_equal(metalsafe.jit(exported.call)(X), on_plain_cpu(count, X))
+        assert_equal(metalsafe.jit(lambda x: exported.call(x @ x) + 1)(X), on_plain_cpu(count, X @ X) + 1)
 
 
 @pytest.mark.parametrize("function", [repaired, split])

@@ -16,8 +16,10 @@ from metalsafe.compat.names import enable_x64
 from metalsafe.dispatch import hook, routing
 from metalsafe.rewrites.registry import EVERY_MAC
 from metalsafe.rewrites.rules.library import RULES
+from metalsafe.rewrites.support import NOT_JAX_METAL
 
 BUILT_IN = [name for name, rule in RULES.items() if not rule.defect.everywhere]
+BUILT_IN.remove("add_infinite_parts")  # jax-metal has no complex numbers. test_plugins.py has its test
 LATER_JAX = {"scatter_add_negated", "dot_per_group", "tridiagonal_with_pivots"}
 EMULATED = (15, 5)
 pytestmark = pytest.mark.engine
@@ -27,7 +29,7 @@ pytestmark = pytest.mark.engine
 def rule(request):
     """The rule, on a plugin that is taken to have its defect whatever the macOS."""
     rule = RULES[request.param]
-    if rule.defect.macs == EVERY_MAC:
+    if rule.defect.macs == EVERY_MAC and rule.family != NOT_JAX_METAL:
         yield rule
         return
     with routing.assuming(findings.Findings(defects=frozenset({rule.defect.name}))):

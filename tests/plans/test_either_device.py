@@ -1,4 +1,4 @@
-"""Results stay right while the choice of device changes from call to call."""
+"""Results are right whichever device wins a program's paired call."""
 
 import concurrent.futures
 import functools
@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 from support.compare import CPU, GPU, assert_equal, on_plain_cpu
-from support.flipping import flipping
+from support.winners import won_by
 
 import metalsafe
 from metalsafe.compat.arrays import placement_of
@@ -21,14 +21,14 @@ pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::metalsafe.
 X = floats(4, 4) / 3
 
 
-@pytest.fixture(autouse=True)
-def sides(tmp_path):
-    with metalsafe.configure(placement="fastest", cache_dir=tmp_path), flipping(seed=1) as chosen:
-        yield chosen
-    assert len(set(chosen)) > 1, "the choice never changed"
+@pytest.fixture(autouse=True, params=["GPU", "CPU"])
+def winner(request, tmp_path):
+    with metalsafe.configure(placement="fastest", cache_dir=tmp_path), won_by(lambda: request.param) as chosen:
+        yield
+    assert chosen or request.node.originalname == "test_keys_and_weak_types", "no call was paired"
 
 
-def chain(call, state, calls=10):
+def chain(call, state, calls=4):
     for _ in range(calls):
         state = call(state)
     return state
@@ -82,7 +82,7 @@ def test_float64_beside_float32():
 def test_donation_harms_no_other_array():
     function = metalsafe.jit(lambda x, kept: (step(x) * kept, kept), donate_argnums=0)
     x, kept, copies = jax.device_put(X), jax.device_put(X), []
-    for _ in range(10):
+    for _ in range(4):
         x, same = function(x, kept)
         copies.append((same, np.array(x), np.asarray(x)))
     assert_equal(x, chain(functools.partial(on_plain_cpu, lambda x: step(x) * X), X), slack=30)
@@ -93,7 +93,7 @@ def test_donation_harms_no_other_array():
 
 def test_committed_arguments_give_committed_results():
     function, x = metalsafe.jit(lambda x: step(x)), jax.device_put(X, GPU)
-    for _ in range(10):
+    for _ in range(4):
         x = function(x)
         assert placement_of(x)[1] and x.devices() == {GPU}
     assert_equal(x, chain(functools.partial(on_plain_cpu, step), X), slack=30)
