@@ -73,6 +73,7 @@ def test_long_sorts_of_64_bit_integers(dtype):
     assert_forms([*forms, (lambda x: lax.sort((x >> dtype(62), x), num_keys=2), x)], x64=True)
     with enable_x64(True):
         assert hazards_of(jnp.argsort, shaped(512, dtype=np.int64)) == []
+        assert {op.output.dtype.itemsize for op in repaired(jnp.sort, x).block.ops if op.name == "sort"} == {4}
 
 
 def test_sorts_of_many_columns(monkeypatch):

@@ -131,7 +131,9 @@ def test_updates_that_crowd_on_a_few_rows_of_many(rows):
     tokens = rng.integers(-rows - 50, rows + 50, (16, 4096)).astype(np.int32)
     tokens[:, 2500:], tokens[:, :2500:2] = 0, rows - 1  # padding, and a token that recurs with a period
     whole_numbers = np.round(4 * draw(rng, (*tokens.shape, 16)))
-    assert_same_on_gpu(lambda x, i, u: x.at[i].add(u), np.round(draw(rng, (rows, 16))), tokens, whole_numbers)
+    form = lambda x, i, u: x.at[i].add(u), np.round(draw(rng, (rows, 16))), tokens, whole_numbers
+    assert "spread_over_copies" in fired(repaired(*form))
+    assert_same_on_gpu(*form)
 
 
 def test_crowded_columns_and_overlapping_windows():
