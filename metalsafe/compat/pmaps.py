@@ -230,9 +230,10 @@ def on_enough_devices(original: Function, choose: Chooser) -> Function:
     def no_batch() -> Any:
         raise NotImplementedError
 
-    @_cache
-    def way(fun: Any, count: int, gpu: Any) -> Way | None:
+    def decide(fun: Any, count: int, gpu: Any) -> Way | None:
         return choose(Spread(getattr(fun, "__name__", "pmap"), count, gpu, closed_jaxpr([], [], [], {}), no_batch))
+
+    way = _cache(decide)
 
     def get_devices(call: Any, backend: Any) -> Any:
         own, count = original(call, backend), call.local_axis_size

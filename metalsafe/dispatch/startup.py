@@ -11,7 +11,6 @@ import warnings
 import jax
 
 import _metalsafe_boot
-from metalsafe.bridge import loading
 from metalsafe.compat import backends, patches
 from metalsafe.errors import warn
 from metalsafe.system import installation
@@ -34,6 +33,8 @@ def prepare() -> None:
         _mend_started_jax()
         return
     if installation.needs_bridge():
+        from metalsafe.bridge import loading
+
         loading.hold_back()
     # The program that has made JAX load its plugins is already past the hook.
     is_late = backends.plugins_are_loading() and not _metalsafe_boot.switch_is_off()
@@ -80,10 +81,12 @@ def _load_jax_metal() -> str | None:
         return str(problem)
     if installation.installed(JAX_METAL.distribution):
         os.environ.setdefault("ENABLE_PJRT_COMPATIBILITY", "1")  # or jaxlib refuses the plugin's older interface
-    if installation.needs_bridge() and (cause := loading.load()):
-        advice = "To try it again and get advice, run: metalsafe doctor"
-        return f"{_need_of_bridge()}, and that does not work here: {cause}. {advice}"
-    return None
+    if not installation.needs_bridge():
+        return None
+    from metalsafe.bridge import loading
+
+    cause, advice = loading.load(), "To try it again and get advice, run: metalsafe doctor"
+    return cause and f"{_need_of_bridge()}, and that does not work here: {cause}. {advice}"
 
 
 def _need_of_bridge() -> str:

@@ -18,11 +18,11 @@ TIME_LIMIT_S = 120.0  # a first import of JAX can take a minute while macOS scan
 
 
 def check_gpu(plugins: list[str]) -> Iterator[Finding]:
+    if plugins and check_settings().status == "problem":  # they would stop the child's import of JAX
+        yield Finding("gpu", "note", "not tried until the settings are mended")
+        return
     is_wanted = BRIDGE.plugin.platform in platforms_in_use(plugins)
     if is_wanted and installation.needs_bridge() and not installation.jax_metal_problem():
-        if check_settings().status == "problem":  # they say where the verdict is stored
-            yield Finding("gpu", "note", "not tried until the settings are mended")
-            return
         yield (bridge := _bridge(plugins))
         if bridge.status == "problem":
             yield Finding("gpu", "note", "without the bridge, metalsafe runs every program on the CPU")
