@@ -22,7 +22,7 @@ _REPOSITORIES = {
 _PREAMBLE = f"""\
 # Rules
 
-`metalsafe rules --markdown` writes this page. Each rule replaces an operation that has one of jax-metal's defects by
+`metalsafe rules --markdown` writes this page. Each rule replaces an operation that has one of a plugin's defects by
 an equal one that does not. `METALSAFE_DISABLE` takes the names of rules and of groups, and
 [your own rules](usage.md#your-own-rules) use the same decorator.
 

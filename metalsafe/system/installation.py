@@ -25,6 +25,7 @@ EMULATED_PROCESSOR = "METALSAFE_EMULATOR_PROCESSOR"  # the variable by which the
 UPDATE_MACOS = "softwareupdate --fetch-full-installer"
 
 _WORKING_SET = ("--upgrade", f"jax<={BRIDGE.newest_jax}", f"jaxlib<={BRIDGE.newest_jax}", f"jax-metal=={OLDEST_PLUGIN}")
+_OLDEST_USED = {"jax-mps": "0.10", "metaljax": "0.11.8", "jax-metallib": None}
 _LAST_UNBRIDGED_PYTHON = (3, 13)  # the last for which that jaxlib was built
 _SHARED_JAXLIB: dict[tuple[int, ...], tuple[int, ...]] = {(0, 4, 37): (0, 4, 36)}  # a jax that came without a jaxlib
 
@@ -71,6 +72,12 @@ def has_real_plugin() -> bool:
     return any(map(installed, [JAX_METAL.distribution] if EMULATED_PROCESSOR in os.environ else PLUGINS))
 
 
+def gets_no_work(plugin: str, version: str | None) -> bool:
+    """rewrites/support.py says why, but cannot be read without JAX."""
+    oldest = _OLDEST_USED.get(plugin, "0")
+    return version is not None and (oldest is None or release(version) < release(oldest))
+
+
 def as_spelt(typed: Iterable[str], platforms: Collection[str]) -> list[str]:
     """The names in JAX_PLATFORMS, with those of these platforms and of the CPU in the case that JAX insists on."""
     spellings = {name.lower(): name for name in ("cpu", *sorted(platforms))}
@@ -80,7 +87,8 @@ def as_spelt(typed: Iterable[str], platforms: Collection[str]) -> list[str]:
 
 def by_preference(platforms: Collection[str]) -> list[str]:
     """Those that JAX might choose unasked, with the one to use first. A maintained plugin comes before jax-metal."""
-    plugins = sorted(PLUGINS.values(), key=lambda plugin: not plugin.is_maintained)
+    idle = {PLUGINS[name].platform for name in PLUGINS if gets_no_work(name, installed(name))}
+    plugins = sorted(PLUGINS.values(), key=lambda plugin: (plugin.platform in idle, not plugin.is_maintained))
     return list(dict.fromkeys(x.platform for x in plugins if x.is_default and x.platform in platforms))
 
 

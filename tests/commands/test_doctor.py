@@ -18,6 +18,7 @@ from metalsafe.commands import doctor
 from metalsafe.commands.doctor import gpu, switch, variables
 from metalsafe.commands.doctor import versions as version_checks
 from metalsafe.commands.doctor.findings import Finding
+from metalsafe.rewrites.support import SUPPORT
 from metalsafe.system import installation
 from metalsafe.system.plugins import BRIDGE
 
@@ -89,6 +90,16 @@ def test_problems_with_what_is_installed(mac, versions, cause, fix):
     problem = mac(versions)[0]
     assert cause in problem.detail
     assert fix in problem.fix
+
+
+def test_a_plugin_that_gets_no_work_is_a_problem_and_comes_last(mac, monkeypatch):
+    (problem,) = mac(NEW | {"jax-mps": "0.9.9"})
+    assert "no work" in problem.detail and problem.fix.endswith("--upgrade jax-mps")
+    monkeypatch.setattr(installation, "installed", {"jax-metallib": "0.10.1"}.get)
+    assert installation.by_preference({"mps", "METAL"}) == ["METAL", "mps"]
+    for entry in SUPPORT:
+        version = ".".join(map(str, entry.version))
+        assert installation.gets_no_work(entry.plugin.distribution, version) == bool(entry.unusable), entry.plugin
 
 
 def test_two_plugins_for_one_platform(mac):

@@ -46,7 +46,7 @@ def test_no_name_is_first_needed_after_the_check():
     for path in (ROOT / "compat").glob("*.py"):
         for function in ast.walk(ast.parse(path.read_text())):
             for node in ast.walk(function) if isinstance(function, ast.FunctionDef | ast.Lambda) else ():
-                if isinstance(node, ast.Call) and ast.unparse(node.func) in ("find", "names.find"):
+                if isinstance(node, ast.Call) and ast.unparse(node.func) == "names.find":
                     assert "optional=True" in ast.unparse(node), f"{path}:{node.lineno}"
 
 

@@ -77,6 +77,10 @@ def plugin_problem(name: str) -> Problem | None:
         if version and not bounds.contains(version, prereleases=True):
             cause = f"{name} {installed(name)} needs {package}{bounds}, and {version} is installed"
             return Problem(cause, reinstall_command([name]))
+    if installation.gets_no_work(name, installed(name)):
+        other = "jax-mps" if PLUGINS[name].platform == "mps" else name
+        fix = f"{pip_command('uninstall', name)} && {pip_command('install', '--upgrade', other)}"
+        return Problem(f"metalsafe gives {name} {installed(name)} no work, since its faults are not known", fix)
     return None
 
 
