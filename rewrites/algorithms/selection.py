@@ -53,7 +53,8 @@ def picked(x: Any, places: Any) -> Any:
     """For each row of x, its items at that row of places."""
     rows, length, *item = x.shape
     flat = lax.broadcasted_iota(np.int32, places.shape, 0) * np.int32(length) + _below(places, length)
-    return x.reshape(rows * length, *item).at[flat].get(mode="promise_in_bounds")
+    numbers = lax.GatherDimensionNumbers(tuple(range(2, x.ndim)), (0,), (0,))
+    return lax.gather(x.reshape(rows * length, *item), flat[..., None], numbers, (1, *item), mode="promise_in_bounds")
 
 
 def _below(places: Any, limit: int) -> Any:
