@@ -15,7 +15,7 @@ from metalsafe.ir.digest import digest
 from metalsafe.ir.nodes import Block, Op
 from metalsafe.reasons import Reason, Why
 from metalsafe.reports.choices import CPU, GPU, SPLIT
-from metalsafe.reports.wording import reason_text
+from metalsafe.reports.wording import reason_text, remembered
 from metalsafe.system.store import Store
 
 Avoid = dict[Op, Reason]  # the operations to move to the CPU
@@ -56,7 +56,7 @@ class Record:
             activity = "compiled" if self.died == "compile" else "first ran"
             return everything(block, Reason.of(Why.DIED, activity=activity))
         return {
-            op: Reason.of(Why.REMEMBERED, finding=text) if text else Reason(Why.FOLLOWS)
+            op: remembered(text) if text else Reason(Why.FOLLOWS)
             for index, op in enumerate(block.walk() if self.faults else ())
             if (text := self.faults.get(index)) is not None
         }

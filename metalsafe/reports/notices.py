@@ -15,7 +15,7 @@ from metalsafe.reports.wording import reason_text
 PLACES_PER_REASON = 8  # Python shows no more than these, unless the user's own warning filters ask for them
 
 _lock = threading.Lock()
-_told: set[tuple[Place, Reason, float | None]] = set()
+_told: set[tuple[Place, str, float | None]] = set()
 _counts: collections.Counter[Reason] = collections.Counter()
 
 
@@ -27,9 +27,9 @@ def announce(fallbacks: Iterable[Note], mode: str) -> None:
             raise FallbackError(operation, *place, reason)
         doubt = note.reason.fact("since_time")  # of results that the user already has, which is never kept quiet
         with _lock:
-            if (mode == "quiet" and not doubt) or (place, kind, doubt) in _told:
+            if (mode == "quiet" and not doubt) or (place, reason_text(kind), doubt) in _told:
                 continue
-            _told.add((place, kind, doubt))
+            _told.update((place, reason_text(kind), x) for x in (None, doubt))
             _counts[kind] += 1
             is_last = _counts[kind] == PLACES_PER_REASON
         if is_last:

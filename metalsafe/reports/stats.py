@@ -9,7 +9,6 @@ from typing import Any
 
 from metalsafe.formatting import bytes_text, counted
 from metalsafe.ir.source_lines import Place
-from metalsafe.reasons import Reason
 from metalsafe.reports import probing
 from metalsafe.reports.checks import Check, check_table
 from metalsafe.reports.choices import Choice, choice_table
@@ -17,6 +16,7 @@ from metalsafe.reports.counters import COUNTERS
 from metalsafe.reports.rendering import Table, as_html, as_text, rule_table, share_text
 from metalsafe.reports.report import FORMAT_VERSION, Report, rule_rows
 from metalsafe.reports.steps import Note, Stage, checks_in, choices_in, fallbacks_in, side_of, walk
+from metalsafe.reports.wording import reason_text
 
 PROGRAMS_KEPT, _PROGRAMS_SHOWN = 20, 3  # those with the most work
 CHOICES_KEPT, _CHOICES_SHOWN = 200, 10  # those that take longest
@@ -28,7 +28,7 @@ _counts = dict.fromkeys(
 )
 _flops = {"GPU": 0.0, "CPU": 0.0}
 _rules: collections.Counter[tuple[str, Place]] = collections.Counter()
-_fallbacks: dict[tuple[Place, Reason], Note] = {}
+_fallbacks: dict[tuple[Place, str], Note] = {}
 _largest: list[tuple[float, Report]] = []
 _choices: dict[Choice, None] = {}
 _checks: collections.deque[Check] = collections.deque(maxlen=CHECKS_KEPT)
@@ -93,7 +93,7 @@ def record_stages(stages: Sequence[Stage]) -> None:
                 _counts[f"{stage.device.lower()}_segments"] += 1
                 _flops[stage.device] += stage.flops * times
         for note in fallbacks_in(stages):
-            _fallbacks.setdefault((note.place, note.reason.kind), note)
+            _fallbacks.setdefault((note.place, reason_text(note.reason.kind)), note)
 
 
 def stats() -> dict[str, Any]:

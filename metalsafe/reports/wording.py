@@ -39,6 +39,14 @@ _TIMES = {
     Why.FASTER_ON_CPU: "{cpu} there, {gpu} by way of the GPU",
     Why.FASTER_ON_GPU: "{gpu} here, {cpu} by way of the CPU",
 }
+_SCRIPT = " (for a bug report: "
+
+
+def remembered(text: str) -> Reason:
+    """The reason whose text this is."""
+    finding, _, script = text.partition(_SCRIPT)
+    reason = Reason.of(Why.REMEMBERED, finding=finding)
+    return reason.with_details(script=script.removesuffix(")")) if script else reason
 
 
 def reason_text(reason: Reason) -> str:
@@ -46,7 +54,7 @@ def reason_text(reason: Reason) -> str:
     if "cpu" in details:
         sentence += f" ({_TIMES[reason.why].format_map({side: seconds_text(x) for side, x in details.items()})})"
     if "script" in details:
-        sentence += f" (for a bug report: {details['script']})"
+        sentence += f"{_SCRIPT}{details['script']})"
     if "since_call" in details:
         call = f"about call {details['since_call']:,}" if details["since_call"] else "an earlier run"
         sentence += (

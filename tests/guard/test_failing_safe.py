@@ -145,7 +145,7 @@ def test_a_child_that_the_system_kills_convicts_nobody(tmp_path, kills):
     reasons = run(tmp_path, code, METALSAFE_GUARD="probe")
     assert ["killed twice" in reason for reason in reasons] == [True] * (kills - 1)
     assert not list(tmp_path.glob("store/**/*.py"))
-    assert len(list(tmp_path.glob("store/**/programs/*"))) == 2 - kills
+    assert len(list(tmp_path.glob("store/**/history/*"))) == 2 - kills
 
 
 SPLIT = "lambda x: jnp.sin(x @ metalsafe.on_cpu(jnp.abs)(x))"
@@ -160,8 +160,9 @@ REFUSED_LATE = {"faults": {"mps.sin": "reject_running"}}
             ("fallbacks.planning.candidates:repair", "function", {"METALSAFE_GUARD": guard})
             for guard in ("remember", "probe", "off")
         ),
-        ("guard.verdicts:fingerprint_of", "function", {}),
-        ("guard.search:narrow", "function", REFUSED),
+        ("guard.history:digest", "function", {}),
+        ("guard.bisection:narrow", "function", REFUSED),
+        ("guard.paired_call:Comparison", "function", {}),
         ("guard.trials:Trial.failure", "function", {"METALSAFE_GUARD": "probe"}),
         ("fallbacks.planning.planner:Planner.plan", "function", REFUSED),
         ("fallbacks.planning.planner:Planner.plan", "function", REFUSED_LATE),

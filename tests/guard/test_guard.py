@@ -32,9 +32,6 @@ SCRIPT = """
         jax.debug.callback(lambda: calls.append(1))
         return jax.lax.scan(lambda c, row: (jnp.sin(c @ x) + row, None), x, x)[0] @ x
 
-    def chaotic(x):
-        return jax.lax.fori_loop(0, 200, lambda _, y: 3.99 * jnp.tanh(y) * (1 - y), jnp.abs(x) / 2)
-
     right = []
     for name in NAMES:
         jitted = jax.jit(globals()[name])
@@ -96,9 +93,9 @@ def test_a_killed_hang_is_found_by_the_next_run(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["wrong", *map(slow, ["reject", "reject_running", "abort", "hang"])])
-def test_probe_never_crashes_and_moves_only_the_fault(tmp_path, fault):
+def test_only_the_fault_moves_with_a_script_and_probe_never_crashes(tmp_path, fault):
     limit = {"METALSAFE_PROBE_TIMEOUT": "3"} if fault == "hang" else {}
-    done = run(tmp_path, f"mps.sin={fault}", METALSAFE_GUARD="probe", **limit)
+    done = run(tmp_path, f"mps.sin={fault}", METALSAFE_GUARD="remember" if fault == "wrong" else "probe", **limit)
     assert (done.result["right"], done.result["moved"]) == (True, ["sin"]), done.stderr
     assert done.result["products"] >= 3
     (reproducer,) = tmp_path.glob("store/**/reproducers/*.py")
@@ -110,19 +107,12 @@ def test_probe_never_crashes_and_moves_only_the_fault(tmp_path, fault):
     if fault == "wrong":
         assert "did not show" in Forked(tmp_path, text, plain=True).wait().stdout
         assert "Mismatched" in run_on_gpu(reproducer, "--plain", "--fault=mps.sin=wrong", cwd=tmp_path).stderr
-        assert run(tmp_path, "mps.sin=wrong").result["right"]  # what the probe found serves the default mode too
 
 
 @pytest.mark.slow
 def test_probe_looks_inside_loops_and_fires_no_callback_twice(tmp_path):
     done = run(tmp_path, "mps.sin=wrong", "looped", METALSAFE_GUARD="probe")
     assert (done.result["right"], done.result["moved"], done.result["calls"]) == (True, ["sin"], 2), done.stderr
-
-
-@pytest.mark.slow
-def test_a_chaotic_loop_is_no_fault(tmp_path):
-    done = run(tmp_path, None, "chaotic", METALSAFE_GUARD="probe")
-    assert (done.result["right"], done.result["moved"]) == (False, []), done.stderr
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from support.children import needs_emulator
 from metalsafe.backend.target import target_for
 from metalsafe.dispatch import pipeline
 from metalsafe.guard import reproducer
-from metalsafe.guard.probe import Symptom
+from metalsafe.guard.child import Symptom
 from metalsafe.system.plugins import JAX_METAL
 
 pytestmark = pytest.mark.engine
@@ -28,7 +28,7 @@ REAL = {
 def test_the_scripts_for_real_wrong_values_show_them(tmp_path):
     code = "import jax, jax.numpy as jnp, numpy as np\n"
     code += "def call(function, x): jax.jit(function)(x)\n" + "".join(f"call({case})\n" for case in REAL.values())
-    variables = {"METALSAFE_GUARD": "probe", "METALSAFE_PLACEMENT": "gpu", "METALSAFE_DISABLE": ",".join(REAL)}
+    variables = {"METALSAFE_PLACEMENT": "gpu", "METALSAFE_DISABLE": ",".join(REAL)}
     done = Forked(tmp_path, code, **variables).wait()
     scripts = list(tmp_path.glob("store/**/reproducers/*.py"))
     assert len(scripts) == len(REAL), done.stderr

@@ -31,8 +31,9 @@ def start(folder, code, **options):
     return Forked(folder, f"{LOOPS}\n    {code}", depth="nothing", METALSAFE_PLACEMENT="gpu", **options)
 
 
-def records(folder, kind):
-    return [json.loads(path.read_text()) for path in folder.glob(f"store/*/*/{kind}/*.json")]
+def records(folder, kind, field="version"):
+    found = [json.loads(path.read_text()) for path in folder.glob(f"store/*/*/{kind}/*.json")]
+    return [record for record in found if record[field]]
 
 
 @pytest.mark.slow
@@ -50,7 +51,7 @@ def test_fifty_stops_at_random_moments(tmp_path):
     assert first.result["moved"] == [] and first.result["probed"] <= len(killed), first.stderr
     assert second.result == {"moved": [], "probed": 0}
     assert (first.stderr, second.stderr) == ("", "")
-    assert not records(tmp_path, "machine") and not records(tmp_path, "suspects")
+    assert not records(tmp_path, "machine") and not records(tmp_path, "history", "ending")
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
@@ -60,7 +61,7 @@ def test_a_stop_inside_a_first_run_leaves_nothing(tmp_path, how):
     assert start(tmp_path, "loop(0, 10); tell()").wait().result == {"moved": [], "probed": 0}  # beside a live mark
     run.stop(how)
     assert start(tmp_path, "loop(0, 10); tell()").wait().result == {"moved": [], "probed": 0}
-    assert not [path for path in tmp_path.glob("store/**/*") if path.is_file()]
+    assert not list(tmp_path.glob("store/**/marks/*")) and not records(tmp_path, "history", "ending")
 
 
 @pytest.mark.parametrize("starts_before", [0, 1], ids=["compile", "run"])
@@ -164,7 +165,7 @@ def test_a_killed_long_program_is_tried_once_and_for_a_bounded_time(tmp_path):
     run.wait_for_mark("run")
     run.stop(signal.SIGKILL)
     again = start(tmp_path, f"loop(0, {ENDLESS})", METALSAFE_PROBE_TIMEOUT="2")
-    again.wait_until(lambda: records(tmp_path, "programs"))
+    again.wait_until(lambda: records(tmp_path, "history", "tried"))
     again.wait_for_mark("run")
     assert again.stop(signal.SIGTERM).stderr == ""
     assert start(tmp_path, "loop(0, 10); tell()").wait().result == {"moved": [], "probed": 0}
@@ -177,8 +178,9 @@ def test_a_stop_that_comes_late_may_have_ended_a_hang(tmp_path, how):
     time.sleep(0.3)
     run.stop(how)
     start(tmp_path, "loop(1, 1)", METALSAFE_PROBE_TIMEOUT="0.1").wait()
-    assert records(tmp_path, "suspects") == [{"version": 1, "activity": "run", "ending": "stop"}]
-    assert not records(tmp_path, "programs") and not records(tmp_path, "machine")
+    (record,) = records(tmp_path, "history", "ending")
+    assert (record["activity"], record["ending"], record["faults"], record["died"]) == ("run", "stop", {}, None)
+    assert not records(tmp_path, "machine")
 
 
 @pytest.mark.slow

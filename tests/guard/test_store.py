@@ -12,13 +12,13 @@ import pytest
 from support.children import python
 
 from metalsafe.backend import findings
-from metalsafe.guard import crash_marks, verdicts
-from metalsafe.guard.verdicts import Verdict
+from metalsafe.guard import crash_marks, history, migration
 from metalsafe.settings import Settings
 from metalsafe.system import store
 
 pytestmark = pytest.mark.engine
-VERDICT = Verdict({2: "refused", 5: "refused", 7: "crashed"})
+FAULTS = {2: "refused", 5: "refused", 7: "crashed"}
+RECORD = history.Record(faults=FAULTS)
 OPEN = "from pathlib import Path; from metalsafe.system.store import Store; store = Store(Path('root/folder'))\n"
 
 
@@ -32,7 +32,7 @@ def test_the_records_of_version_1_are_read(kept):
     program = '{"version": 1, "faults": [{"reason": "refused", "operations": [2, 5]}], "died": null, "compared": false}'
     machine = '{"version": 1, "failed_rules": ["a"], "defects": ["b"], "figures": {"crossing": 0.001}}'
     kept.write_text("programs", "p.json", program), kept.write_text("machine", "selftest.json", machine)
-    assert verdicts.load(kept, "p") == Verdict({2: "refused", 5: "refused"}, cleared=None)
+    assert kept.read("programs", "p", migration.verdict) == {"faults": {2: "refused", 5: "refused"}}
     found = findings.load(kept)
     assert (found.failed_rules, found.defects, found.machine.crossing) == ({"a"}, {"b"}, 0.001)
 
@@ -54,23 +54,25 @@ def test_each_combination_of_versions_has_its_own_folder(tmp_path, monkeypatch):
         b"[" * 100_000,
         b'{"version": 2, "faults": []}',
         b'{"version": 1}',
-        b'{"version": 1, "faults": [{"reason": 1, "operations": ["x"]}], "died": null, "compared": true}',
-        b'{"version": 1, "faults": 3, "died": "maybe", "compared": true}',
+        *(
+            json.dumps({"version": 1, **vars(RECORD), name: value}).encode()
+            for name, value in [("faults", {"x": 1}), ("died", "maybe"), ("checked", "today"), ("spent", -1)]
+        ),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_corrupt_or_foreign_record_gives_one_warning(kept, content):
-    verdicts.save(kept, "p", VERDICT)
-    (kept.folder / "programs" / "p.json").write_bytes(content)
+    history.update(kept, "p", faults=FAULTS)
+    (kept.folder / "history" / "p.json").write_bytes(content)
     with pytest.warns(RuntimeWarning, match="metalsafe forget") as caught:
-        assert [verdicts.load(kept, "p") for _ in range(3)] == [None] * 3
+        assert [history.read(kept, "p") for _ in range(3)] == [None] * 3
     assert len(caught) == 1
-    assert verdicts.save(kept, "p", VERDICT) and verdicts.load(kept, "p") == VERDICT
+    assert history.update(kept, "p", faults=FAULTS) == history.read(kept, "p") == RECORD
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS], ids=["full disk", "read-only"])
 def test_a_failed_write_loses_nothing_and_gives_one_warning(kept, monkeypatch, number):
-    verdicts.save(kept, "p", VERDICT)
+    history.update(kept, "p", faults=FAULTS)
     write_text = pathlib.Path.write_text
 
     def fail(*_, **__):
@@ -79,25 +81,27 @@ def test_a_failed_write_loses_nothing_and_gives_one_warning(kept, monkeypatch, n
     monkeypatch.setattr("pathlib.Path.write_text", lambda path, text, **_: (write_text(path, text[:9]), fail()))
     monkeypatch.setattr("os.open", fail)
     with pytest.warns(RuntimeWarning, match=os.strerror(number)) as caught, crash_marks.marked(kept, "p", "run"):
-        assert not verdicts.save(kept, "p", Verdict())
+        history.update(kept, "p", device="CPU")
     monkeypatch.undo()
+    assert not history.is_saved(kept, "p") and history.read(kept, "p").device == "CPU"  # for this process
+    history._unsaved.clear()
     assert len(caught) == 1
-    assert verdicts.load(kept, "p") == VERDICT
-    assert os.listdir(kept.folder / "programs") == ["p.json"]
+    assert history.read(kept, "p") == RECORD
+    assert os.listdir(kept.folder / "history") == ["p.json"]
 
 
 def test_a_kill_in_mid_write_leaves_the_old_record(kept, tmp_path):
-    verdicts.save(kept, "p", VERDICT)
+    history.update(kept, "p", faults=FAULTS)
     code = """import os
 def die(path, text, **_):
     path.write_bytes(text[:9].encode())
     os.kill(os.getpid(), 9)
 Path.write_text = die
-store.write("programs", "p", {})"""
+store.write("history", "p", {})"""
     assert python("-c", OPEN + code, cwd=tmp_path).returncode == -signal.SIGKILL
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert verdicts.load(kept, "p") == VERDICT
+        assert history.read(kept, "p") == RECORD
 
 
 def test_two_processes_at_once(tmp_path):
@@ -117,6 +121,7 @@ for number in range(300):
     [
         ("os.abort()", "crash"),
         ("import ctypes; ctypes.string_at(8)", "crash"),
+        ("os.kill(os.getpid(), 5)", "crash"),  # SIGTRAP, which a trap raises on arm64
         ("os.kill(os.getpid(), 15)", "stop"),
         ("os.kill(os.getpid(), 1)", "stop"),
         ("os.kill(os.getpid(), 9)", "unknown"),
@@ -173,7 +178,7 @@ def test_it_is_bounded(kept, monkeypatch):
 def test_forget_leaves_the_users_other_files(tmp_path):
     settings = Settings(cache_dir=tmp_path)
     (tmp_path / "thesis.json").write_text("{}")
-    verdicts.save(store.open_store("jax-metal", settings), "p", VERDICT)
+    history.update(store.open_store("jax-metal", settings), "p", faults=FAULTS)
     assert (store.forget(settings), store.forget(settings)) == (1, 0)
     assert os.listdir(tmp_path) == ["thesis.json"]
     assert json.loads((tmp_path / "thesis.json").read_text()) == {}

@@ -12,7 +12,7 @@ from support.children import needs_emulator
 
 from metalsafe.backend.lowering import cpu_function
 from metalsafe.dispatch import pipeline
-from metalsafe.guard import probation
+from metalsafe.guard import after_crash
 from metalsafe.guard.shortening import TRIPS, shortened
 from metalsafe.reports import probing
 from metalsafe.system.store import Store
@@ -30,28 +30,28 @@ def taken(store, operation):
     """How many of 200 new programs are tried, and how many warnings that gives."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        return sum(probation.takes(store, ["add", operation]) for _ in range(200)), len(caught)
+        return sum(after_crash.takes(store, ["add", operation]) for _ in range(200)), len(caught)
 
 
 def test_it_has_a_limit_and_is_announced_once(store):
     assert taken(store, "sin") == (0, 0)
-    probation.begin(store)
-    assert taken(store, "sin") == (probation.PROGRAMS, 1)
-    probation.renew(store, ["sin"])
-    assert taken(store, "cos") == (probation.PROGRAMS, 0)
-    assert taken(store, "sin") == (probation.ALIKE_PROGRAMS, 0)
+    after_crash.begin(store)
+    assert taken(store, "sin") == (after_crash.PROGRAMS, 1)
+    after_crash.renew(store, ["sin"])
+    assert taken(store, "cos") == (after_crash.PROGRAMS, 0)
+    assert taken(store, "sin") == (after_crash.ALIKE_PROGRAMS, 0)
 
 
 def test_it_ends_with_time(store, monkeypatch):
-    probation.begin(store)
-    later = time.time() + probation.DAYS * 86400 + 1
+    after_crash.begin(store)
+    later = time.time() + after_crash.DAYS * 86400 + 1
     monkeypatch.setattr(time, "time", lambda: later)
     assert taken(store, "sin") == (0, 0)
 
 
 def test_the_endless_probing_of_the_first_release_ends_too(store):
     store.write("machine", "crashed", {})
-    assert taken(store, "sin") == (probation.PROGRAMS, 1)
+    assert taken(store, "sin") == (after_crash.PROGRAMS, 1)
 
 
 def test_loops_are_cut_short_and_keep_their_types():
@@ -76,18 +76,27 @@ def test_a_long_program_is_not_run_twice_and_the_report_says_what_was_probed(tmp
         import json
         import jax, jax.numpy as jnp, numpy as np, metalsafe
         from metalsafe import settings
-        from metalsafe.guard import probation, trials
-        from metalsafe.reports import stats
+        from metalsafe.compat.lowering import compile_text
+        from metalsafe.guard import after_crash, trials
         from metalsafe.system.store import open_store
 
-        probation.begin(open_store("jax-metal", settings.current()))
-        ask, counts = trials._ask, []
-        trials._ask = lambda task, *rest: counts.extend(x.item() for x in ask("results", *rest))
+        after_crash.begin(open_store("jax-metal", settings.current()))
+        counts = []
+
+        def survive(platform, lowering, arguments, seconds):
+            run = compile_text(lowering.as_text(), jax.devices()[0])
+            counts.extend(x.item() for x in (run(arguments)[:1] if arguments else ()))
+
+        trials._survive = survive
         count = jax.jit(lambda n: jax.lax.while_loop(lambda i: i < n, lambda i: i + 1, 0))
-        print(json.dumps([int(count(1000)), counts, metalsafe.stats()["probing"], stats.text()]))
+        print(json.dumps([int(count(1000)), counts, metalsafe.stats()["probing"], str(metalsafe.summary())]))
     """
     done = Forked(tmp_path, code, METALSAFE_PLACEMENT="gpu").wait()
     here, in_the_child, figures, text = done.result
     assert (here, in_the_child) == (1000, [TRIPS])
-    assert (figures["programs"], figures["after_crash"], figures["programs_left"]) == (1, True, probation.PROGRAMS - 1)
+    assert (figures["programs"], figures["after_crash"], figures["programs_left"]) == (
+        1,
+        True,
+        after_crash.PROGRAMS - 1,
+    )
     assert "probed 1 program" in text and "metalsafe forget" in text
