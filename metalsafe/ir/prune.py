@@ -1,4 +1,4 @@
-"""Removes the operations, loop carries and branch results that nothing needs, in linear time."""
+"""Removes the operations, loop carries, branch results and sorted operands that nothing needs, in linear time."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -42,7 +42,9 @@ class _Liveness:
     def _keep(self, op: Op) -> None:
         if op not in self.ops:
             self.ops.add(op)
-            if op.name != "scan":
+            if op.name == "sort":
+                self._pending += op.inputs[: op.params["num_keys"]]
+            elif op.name != "scan":
                 self._pending += op.blocks[0].outputs if op.name == "while" else op.inputs
 
     def _trace(self, value: Value) -> None:
@@ -53,7 +55,9 @@ class _Liveness:
                 self._carry(loop, index)
         elif op := value.maker:
             self._keep(op)
-            if op.blocks:
+            if op.name == "sort":
+                self._pending.append(op.inputs[op.outputs.index(value)])
+            elif op.blocks:
                 index = op.outputs.index(value)
                 if index < _carry_count(op):
                     self._carry(op, index)
@@ -76,6 +80,9 @@ def _only(items: Sequence[T], keep: Sequence[bool]) -> list[T]:
 def _sweep(block: Block, live: _Liveness) -> None:
     block.ops = [op for op in block.ops if op in live.ops]
     for op in block.ops:
+        if op.name == "sort":
+            moved = [i < op.params["num_keys"] or value in live.values for i, value in enumerate(op.outputs)]
+            op.inputs, op.outputs = _only(op.inputs, moved), _only(op.outputs, moved)
         if not op.blocks:
             continue
         carries = [(op, index) in live.carries for index in range(_carry_count(op))]
