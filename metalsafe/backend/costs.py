@@ -6,7 +6,7 @@ from typing import Any
 from metalsafe.compat.jaxprs import inner_jaxprs, opened
 from metalsafe.ir.builder import new_op
 from metalsafe.ir.expansions import stored_type
-from metalsafe.ir.nodes import Op, Value
+from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.ir.passes import plainer_form
 from metalsafe.ir.reader import is_array
 
@@ -17,10 +17,33 @@ _WINDOWED = frozenset({"dynamic_slice", "slice", "gather"})
 # Operations per rows x columns x the lesser of the two.
 CUBIC = {"cholesky": 1 / 3, "lu": 2 / 3, "geqrf": 4 / 3, "householder_product": 4 / 3, "triangular_solve": 1}
 CUBIC |= {"eigh": 9, "svd": 20, "eig": 25, "schur": 25, "hessenberg": 10 / 3, "tridiagonal": 4 / 3, "geqp3": 2}
+CUBIC |= {"ormqr": 4}
+_APPLIED = frozenset({"triangular_solve", "ormqr"})  # their work grows with the result, not with the matrix
+_ARITHMETIC = frozenset("""
+    abs neg sign floor ceil round is_finite add sub mul div rem integer_pow max min clamp sqrt rsqrt not and or xor
+    shift_left shift_right_logical shift_right_arithmetic eq ne lt le gt ge select_n convert_element_type iota
+""".split())  # fmt: skip  # noqa: SIM905
+_INDEXING = VIEWS - {"optimization_barrier"} | {"slice"}
 
 
 def trips(op: Op) -> int:
-    return op.params.get("length") or op.params.get("trips") or (1 if op.name == "cond" else UNKNOWN_TRIPS)
+    if op.name == "cond":
+        return 1
+    return op.params.get("length") or op.params.get("trips") or _usual_trips(op) or UNKNOWN_TRIPS
+
+
+def _usual_trips(loop: Op) -> int | None:
+    """Of an iteration that a rule made, whose test is `(count < most) & unfinished`. It needs about a third of them."""
+    if not loop.blocks or loop.origin is None or loop.origin.blocks:
+        return None
+    both = loop.blocks[0].outputs[0].made_by("and")
+    below = both and both.inputs[0].made_by("lt")
+    return math.ceil(below.inputs[1].scalar / 3) if below and below.inputs[1].scalar is not None else None
+
+
+def runs(op: Op) -> float:
+    """How often each of its blocks runs, with a cond's branches taken to be equally likely."""
+    return 1 / len(op.blocks) if op.name == "cond" else trips(op)
 
 
 def is_open(op: Op) -> bool:
@@ -31,8 +54,7 @@ def is_open(op: Op) -> bool:
 def flops(op: Op) -> float:
     """The work of one run: of every trip of a loop, and of the mean branch of a cond."""
     if op.blocks:
-        total = sum(flops(inner) for block in op.blocks for inner in block.ops)
-        return total / len(op.blocks) if op.name == "cond" else total * trips(op)
+        return runs(op) * sum(flops(inner) for block in op.blocks for inner in block.ops)
     if op.name in VIEWS or not op.outputs:
         return 0.0
     if (plain := plainer_form(op)) is not None:
@@ -44,8 +66,8 @@ def flops(op: Op) -> float:
         kernel = op.inputs[1]
         return 2.0 * size * kernel.size / max(kernel.shape[op.params["dimension_numbers"].rhs_spec[0]], 1)
     if op.name in CUBIC:
-        side = min(op.inputs[0].shape[-2:])
-        return CUBIC[op.name] * side * (op.output if op.name == "triangular_solve" else op.inputs[0]).size
+        side, matrix = min(op.inputs[0].shape[-2:]), op.output if op.name in _APPLIED else op.inputs[0]
+        return CUBIC[op.name] * side * matrix.size * (4 if matrix.dtype.kind == "c" else 1)
     if op.name == "fft":
         return 5.0 * op.output.size * math.log2(max(math.prod(op.params["fft_lengths"]), 2))
     if op.name in ("sort", "top_k"):
@@ -75,6 +97,40 @@ def unread_flops(jaxpr: Any) -> float:
             op.signature = avals  # so that nothing is traced, which may be what failed
             total += flops(op)
     return total
+
+
+def fusions(repaired: Block) -> dict[Op, set[Value] | None]:
+    """The arithmetic that a rule or a carrier made, and that a compiler joins into one kernel.
+
+    An operation whose result is never stored has None, and the last of a chain has the arrays that the chain reads.
+    Nothing joins across the user's operations, which count one by one on both devices.
+    """
+    readers: dict[Value, list[Op]] = {}
+    for op in repaired.ops:
+        for value in op.reads():
+            readers.setdefault(value, []).append(op)
+    inner: set[Op] = set()
+    results = set(repaired.outputs)
+
+    def absorbs(reader: Op, op: Op) -> bool:
+        computes = reader.name in _ARITHMETIC or reader in inner
+        return (
+            computes and reader.origin is op.origin and (op.name in _INDEXING or reader.output.size == op.output.size)
+        )
+
+    for op in reversed(repaired.ops):
+        fusible = (op.name in _ARITHMETIC or op.name in _INDEXING) and op.output not in results
+        if fusible and all(absorbs(reader, op) for reader in readers.get(op.output, ())):
+            inner.add(op)
+    read: dict[Value, set[Value]] = {}
+    found: dict[Op, set[Value] | None] = {}
+    for op in repaired.ops:
+        if op in inner or any(value in read for value in op.inputs):
+            arrays = set().union(*(read.get(value, {value}) for value in op.inputs))
+            found[op] = None if op in inner else arrays
+            if op in inner:
+                read[op.output] = {op.output} if op.name == "slice" else arrays
+    return found
 
 
 def passes(op: Op) -> float:

@@ -5,10 +5,12 @@ import math
 from collections.abc import Mapping
 
 from metalsafe.backend import costs
-from metalsafe.ir.nodes import Block, Op
+from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.ir.passes import plainer_form
 
 SMALL_LAPACK_SIDE = 128
+# LAPACK's iterations are scalar code, which for a small matrix takes far longer than its flops. In calls per element.
+_ITERATING = {"eigh": 0.2, "svd": 0.25}
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 # They take several times as long as an addition.
 _FUNCTIONS = frozenset("""
@@ -40,10 +42,16 @@ class Rates:
                 max(self.of(inner) - self.operation, 0) for inner in plain.walk() if not inner.blocks
             )
         if op.name in _PRODUCTS or op.name in costs.CUBIC or op.name == "fft":
-            read = sum(value.nbytes for value in op.inputs)
-            return self.operation + max(costs.flops(op) / self.flops, read / self.stream)
+            moved = max(sum(value.nbytes for value in side) for side in (op.inputs, op.outputs))
+            return self.operation + max(costs.flops(op) / self.flops, moved / self.stream)
         bandwidth = self.function_bandwidth if op.name in _FUNCTIONS else self.bandwidth
         return costs.passes(op) * (self.operation + costs.bytes_moved(op) / bandwidth)
+
+    def of_fused(self, op: Op, read: set[Value] | None) -> float:
+        """The seconds of one of `costs.fusions`. An elementwise operation takes as long as a multiply-add."""
+        if read is None:
+            return 0.0 if op.name == "slice" else 2 * costs.flops(op) / self.flops
+        return self.operation + sum(value.nbytes for value in (*read, op.output)) / self.bandwidth
 
     def of_control(self, op: Op) -> float:
         """The seconds that a loop or a branch takes beside those of its blocks."""
@@ -82,14 +90,16 @@ class Machine:
     def on_cpu(self, op: Op) -> float:
         if op.blocks:
             inner = sum(map(self.all_on_cpu, op.blocks))
-            return self.cpu.of_control(op) + inner * (1 / len(op.blocks) if op.name == "cond" else costs.trips(op))
+            return self.cpu.of_control(op) + inner * costs.runs(op)
         if (plain := plainer_form(op)) is not None:
             return self.all_on_cpu(plain)
         if op.name == "fft":
             return self.lapack_call + costs.flops(op) / self.lapack_flops
         if op.name in costs.CUBIC:
             *batch, rows, columns = op.inputs[0].shape
-            return math.prod(batch) * self.lapack_call + costs.flops(op) / self._lapack_rate(min(rows, columns))
+            side = min(rows, columns)
+            calls = math.prod(batch) * (1 + _ITERATING.get(op.name, 0) * side**2)
+            return calls * self.lapack_call + costs.flops(op) / self._lapack_rate(side)
         return self.cpu.of(op)
 
     def all_on_cpu(self, block: Block) -> float:
@@ -107,6 +117,7 @@ class Machine:
         seconds: dict[Op, float] = {}
 
         def add(block: Block, times: float) -> None:
+            fusions = costs.fusions(block)
             for op in block.ops:
                 if op.origin is None:
                     continue
@@ -114,10 +125,13 @@ class Machine:
                     for inner in op.blocks:
                         add(inner, times / op.params.get("unroll", 1))
                     continue
-                own = self.gpu.of_control(op) if op.blocks else self.gpu.of(op)
+                if op in fusions:
+                    own = self.gpu.of_fused(op, fusions[op])
+                else:
+                    own = self.gpu.of_control(op) if op.blocks else self.gpu.of(op)
                 seconds[op.origin] = seconds.get(op.origin, 0.0) + own * times
                 for inner in op.blocks:
-                    add(inner, times * costs.trips(op))
+                    add(inner, times * costs.runs(op))
 
         add(repaired, 1.0)
         return seconds
