@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from metalsafe.ir.nodes import Op
+from metalsafe.rewrites.algorithms.linalg import spectra
 from metalsafe.rewrites.algorithms.linalg.batched import ALGORITHMS
 from metalsafe.rewrites.registry import Example, defect, rules_of
 from metalsafe.rewrites.samples import array, floats
@@ -37,7 +38,7 @@ def no_cholesky(op: Op) -> bool:
     near_miss=_PRODUCT,
 )
 def cholesky_by_panels(a: Any) -> Any:
-    """`cholesky(a)` becomes one rank-one update per column, and above 16 columns a loop over panels of them with a
+    """`cholesky(a)` becomes one rank-one update per column, and above 32 columns panels of them with a
     matrix product for each. A matrix that is not positive definite gives NaN, as on the CPU.
     """
     return ALGORITHMS["cholesky"](a)
@@ -57,8 +58,8 @@ def no_triangular_solve(op: Op) -> bool:
     near_miss=_PRODUCT,
 )
 def solve_by_substitution(a: Any, b: Any, **flags: bool) -> Any:
-    """`triangular_solve(a, b)` becomes substitution row by row, and above 16 rows a loop over bands of them with a
-    matrix product for each.
+    """`triangular_solve(a, b)` becomes substitution row by row, and above 32 rows products with the inverses of
+    small blocks on the diagonal, each refined once.
     """
     if a.dtype == np.float64:
         return NotImplemented
@@ -79,7 +80,7 @@ def no_general_lu(op: Op) -> bool:
     near_miss=_PRODUCT,
 )
 def lu_by_panels(a: Any) -> Any:
-    """`lu(a)` becomes elimination with LAPACK's choice of pivots, and above 16 columns a loop over panels of them with
+    """`lu(a)` becomes elimination with LAPACK's choice of pivots, and above 48 columns a loop over panels of them with
     a matrix product for each.
     """
     return ALGORITHMS["lu"](a)
@@ -121,6 +122,26 @@ def tridiagonal_without_pivots(op: Op) -> bool:
 def tridiagonal_with_pivots(*operands: Any, **params: Any) -> Any:
     """`tridiagonal_solve` becomes a loop down the rows that exchanges them as LAPACK does, and a loop back up."""
     return ALGORITHMS["tridiagonal_solve"](*operands, **params)
+
+
+@defect("eigh", "svd", symptom="has no eigenvalue or singular value solver", source="jax#20375")
+def batch_of_small_spectra(op: Op) -> bool:
+    return _is_real(op) and spectra.suits(op.inputs[0].shape, op.params)
+
+
+@rule(
+    batch_of_small_spectra,
+    group="linalg",
+    evidence="compiler",
+    optional=True,
+    example=Example(jnp.linalg.eigvalsh, floats(spectra.FEWEST, 2, 2)),
+    near_miss=_PRODUCT,
+)
+def spectra_by_rotations(a: Any, *, operation: str, params: dict[str, Any]) -> Any:
+    """`eigh` and `svd` of 8 or more matrices, with a shorter side of at most 64, become a bounded loop of Jacobi
+    rotations. A vector's sign may differ from the CPU's.
+    """
+    return ALGORITHMS[operation](a, **params)
 
 
 @defect(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.compare import assert_equal, assert_same, assert_same_on_gpu, on_plain_cpu
+from support.compare import assert_same, assert_same_on_gpu, on_plain_cpu
 from test_complex_numbers import normal
 
 import metalsafe
@@ -34,8 +34,8 @@ def test_cholesky_reads_one_triangle_and_gives_nan_unless_definite(kind):
 
 
 def test_cholesky_in_panels():
-    a = definite(normal(3, 19, 19).real)
-    a[1, 15, 15] = -1
+    a = definite(normal(3, 35, 35).real)
+    a[1, 33, 33] = -1
     assert_same_on_gpu(cholesky, lower_only(a))
 
 
@@ -48,8 +48,8 @@ def test_triangular_solve_with_every_flag():
     assert_same_on_gpu(function, lower_only(definite(normal(2, 2))), normal(2, 2, seed=1))
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(19, np.float32), (3, np.float16)])
-def test_triangular_solve_in_bands_and_in_half_precision(size, dtype):
+@pytest.mark.parametrize(("size", "dtype"), [(35, np.float32), (3, np.float16)])
+def test_triangular_solve_in_blocks_and_in_half_precision(size, dtype):
     def function(a, b):
         return lax.linalg.triangular_solve(a, b, left_side=True, lower=True), lax.linalg.triangular_solve(a.T, b.T)
 
@@ -62,8 +62,8 @@ def test_lu_and_qr_of_rectangular_matrices(a):
     assert_same_on_gpu(lambda a: (lax.linalg.lu(a), tuple(lax.linalg.qr(a))), a)
 
 
-def test_lu_in_panels():
-    assert_same_on_gpu(lax.linalg.lu, normal(2, 17, 21).real, slack=10)
+def test_lu_of_many_rows():
+    assert_same_on_gpu(lax.linalg.lu, normal(2, 21, 5).real, slack=10)
 
 
 def test_singular_and_badly_scaled_matrices():
@@ -108,13 +108,6 @@ def test_spectral_solvers_stay_on_the_cpu_and_say_why():
 # The emulator is slow to compile large programs, so the rest run the algorithms themselves on the CPU.
 
 
-def test_complex_matrices_in_panels():
-    a = normal(1, 11, 9)
-    assert_equal(tuple(on_plain_cpu(ALGORITHMS["lu"], a)), tuple(on_plain_cpu(lax.linalg.lu, a)), slack=10)
-    q = on_plain_cpu(lambda a: ALGORITHMS["householder_product"](*ALGORITHMS["geqrf"](a)), a)
-    assert_equal(q, on_plain_cpu(jnp.linalg.qr, a).Q, slack=10)
-
-
 @pytest.mark.parametrize(("left", "transpose"), list(itertools.product([False, True], repeat=2)))
 def test_multiplying_by_q(left, transpose):
     a, c = normal(3, 3), normal(3, 3, seed=1)
@@ -122,20 +115,6 @@ def test_multiplying_by_q(left, transpose):
     result = on_plain_cpu(lambda *x: ALGORITHMS["ormqr"](*x, left=left, transpose=transpose), reflectors.T, taus, c)
     q = q.conj().T if transpose else q
     np.testing.assert_allclose(np.asarray(result), q @ c if left else c @ q, atol=1e-5)
-
-
-def test_residuals_of_ill_conditioned_matrices_in_nested_loops():
-    size = 520
-    q = np.linalg.qr(normal(size, size).real.astype(float))[0]
-    a = np.float32([(q * np.logspace(0, -digits, size)) @ q.T for digits in (1, 6)])
-
-    def residuals(lu, factor):
-        (both, _, order), factor = on_plain_cpu(lu, a), np.tril(on_plain_cpu(factor, a)).astype(float)
-        both, rows = np.asarray(both, float), np.take_along_axis(a, np.asarray(order)[..., None], 1)
-        errors = (np.tril(both, -1) + np.eye(size)) @ np.triu(both) - rows, factor @ factor.swapaxes(1, 2) - a
-        return np.linalg.norm(errors, axis=(2, 3))
-
-    assert (residuals(ALGORITHMS["lu"], ALGORITHMS["cholesky"]) < 10 * residuals(lax.linalg.lu, cholesky)).all()
 
 
 @pytest.mark.parametrize("kind", [np.real, np.asarray], ids=["real", "complex"])

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from metalsafe.rewrites.algorithms.linalg import elimination, reflections, solves
+from metalsafe.rewrites.algorithms.linalg import cholesky, lu, reflections, solves, spectra, tridiagonal
 
 
 def _batched(algorithm: Callable[..., Any], core_rank: int = 2) -> Callable[..., Any]:
@@ -27,11 +27,13 @@ def _batched(algorithm: Callable[..., Any], core_rank: int = 2) -> Callable[...,
 
 # They serve complex64 too, whose carrier calls them.
 ALGORITHMS = {
-    "cholesky": _batched(elimination.cholesky),
-    "lu": _batched(elimination.lu),
+    "cholesky": _batched(cholesky.cholesky),
+    "lu": _batched(lu.lu),
     "triangular_solve": _batched(solves.triangular_solve),
-    "tridiagonal_solve": _batched(solves.tridiagonal_solve, core_rank=1),
+    "tridiagonal_solve": _batched(tridiagonal.tridiagonal_solve, core_rank=1),
     "geqrf": _batched(reflections.geqrf),
     "householder_product": _batched(reflections.householder_product),
     "ormqr": _batched(reflections.ormqr),
+    "eigh": _batched(spectra.eigh),
+    "svd": _batched(spectra.svd),
 }

@@ -1,6 +1,5 @@
 """What the factorizations share. Every array is a stack of matrices, with one batch axis in front."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,13 +9,14 @@ from jax import lax
 from metalsafe.rewrites.algorithms.axes import padded
 
 
-def unrolled(a: Any) -> int:
-    """The most columns that are handled one by one without a loop. A complex one takes several times the operations."""
-    return 8 if jnp.iscomplexobj(a) else 16
+def unrolled(a: Any, real: int) -> int:
+    """How many steps to write out, given that number for a real matrix. A complex step has thrice the operations."""
+    return real // 2 if jnp.iscomplexobj(a) else real
 
 
-def matmul(a: Any, b: Any) -> Any:
-    return lax.batch_matmul(a, b, lax.Precision.HIGHEST)
+def matmul(a: Any, b: Any, summed: tuple[int, int] = (2, 1)) -> Any:
+    """Summed along these axes of the two, so that a transposed operand needs no copy."""
+    return lax.dot_general(a, b, (([summed[0]], [summed[1]]), ([0], [0])), lax.Precision.HIGHEST)
 
 
 def transpose(a: Any) -> Any:
@@ -33,6 +33,37 @@ def rows_of(a: Any) -> Any:
 
 def columns_of(a: Any) -> Any:
     return lax.broadcasted_iota(np.int32, (1, 1, a.shape[2]), 2)
+
+
+def diagonal_of(a: Any) -> Any:
+    """As one row."""
+    batch, rows, columns = a.shape
+    flat = a[:, : min(rows, columns)].reshape(batch, 1, -1)
+    return lax.slice_in_dim(flat, 0, None, columns + 1, 2)
+
+
+def window(a: Any, axis: int, start: Any, size: int) -> Any:
+    """Rows or columns from a position that a loop computes."""
+    return lax.dynamic_slice_in_dim(a, start.astype(np.uint32), size, axis)
+
+
+def with_window(a: Any, axis: int, start: Any, part: Any) -> Any:
+    return lax.dynamic_update_slice_in_dim(a, part, start.astype(np.uint32), axis)
+
+
+def _among_all_rows(a: Any, rows: Any) -> Any:
+    return (rows + lax.broadcasted_iota(np.int32, (len(a), 1), 0) * a.shape[1])[..., None]
+
+
+def take_rows(a: Any, rows: Any) -> Any:
+    """Each matrix's rows at its own positions, which have the shape (batch, count)."""
+    numbers = lax.GatherDimensionNumbers((2,), (0,), (0,))
+    return lax.gather(a.reshape(-1, a.shape[2]), _among_all_rows(a, rows), numbers, (1, a.shape[2]), mode="clip")
+
+
+def with_rows(a: Any, rows: Any, new: Any) -> Any:
+    numbers = lax.ScatterDimensionNumbers((2,), (0,), (0,))
+    return lax.scatter(a.reshape(-1, a.shape[2]), _among_all_rows(a, rows), new, numbers, mode="clip").reshape(a.shape)
 
 
 def keep(mask: Any, a: Any) -> Any:
@@ -55,6 +86,29 @@ def over(a: Any, divisor: Any) -> Any:
     return over_real(a * lax.complex(unit.real * inverse, -unit.imag * inverse), scale)
 
 
+def less_product(a: Any, column: Any, row: Any) -> Any:
+    """`a - column * row`, rounded in the same way wherever a compiler repeats it.
+
+    One that fuses operations computes a chain of these anew for each use, with a fused multiply-add in only some of
+    the copies. A nearly dependent column is mostly rounding, so it would not match its own pivot or norm. A select that
+    changes nothing keeps the product and the difference apart.
+    """
+
+    def rounded(x: Any, y: Any) -> Any:
+        product = lax.mul(x, y)
+        return lax.select(lax.ne(product, product), lax.full_like(product, np.nan), product)
+
+    if not jnp.iscomplexobj(a):
+        return a - rounded(column, row)
+    real = a.real - rounded(column.real, row.real) + rounded(column.imag, row.imag)
+    return lax.complex(real, a.imag - rounded(column.real, row.imag) - rounded(column.imag, row.real))
+
+
+def settled(a: Any, step: int) -> Any:
+    """Asks for the matrix to be stored after every fourth step, which keeps the repeated chains short."""
+    return lax.optimization_barrier(a) if step % 4 == 3 else a
+
+
 def squared_size(a: Any) -> Any:
     return a.real * a.real + a.imag * a.imag if jnp.iscomplexobj(a) else a * a
 
@@ -64,6 +118,30 @@ def magnitude(a: Any) -> Any:
     return abs(a.real) + abs(a.imag) if jnp.iscomplexobj(a) else abs(a)
 
 
+def magnitude_bits(a: Any) -> Any:
+    """Integers in the order of the magnitudes. Their maximum takes the GPU one pass, a float's two."""
+    return lax.bitcast_convert_type(magnitude(a), np.int32)
+
+
+def scaling(a: Any, axes: tuple[int, ...]) -> Any:
+    """The power of two that brings the largest element near 2^45.
+
+    Sums of squares then cannot overflow, and only what is 10^28 times smaller comes near to underflow.
+    """
+    one = 1 << 23  # in a float's exponent
+    exponent = (magnitude_bits(a).max(axes, keepdims=True) & 255 * one) - 127 * one
+    # Not by a division, which a compiler would merge with the one that undoes the scaling, and overflow.
+    return lax.bitcast_convert_type((127 + 45) * one - jnp.maximum(exponent, -80 * one), np.float32)
+
+
+def times_real(a: Any, factor: Any) -> Any:
+    return lax.complex(a.real * factor, a.imag * factor) if jnp.iscomplexobj(a) else a * factor
+
+
+def is_finite(a: Any) -> Any:
+    return lax.is_finite(a.real) & lax.is_finite(a.imag) if jnp.iscomplexobj(a) else lax.is_finite(a)
+
+
 def not_a_number(dtype: Any) -> Any:
     return np.array(complex(np.nan, np.nan) if dtype.kind == "c" else np.nan, dtype)
 
@@ -71,44 +149,3 @@ def not_a_number(dtype: Any) -> Any:
 def grown(a: Any, rows: int, columns: int) -> Any:
     """With that many more rows and columns of zeros."""
     return padded(a, 0, [(0, 0), (0, rows), (0, columns)])
-
-
-def blocking(size: int, narrow: int) -> tuple[int, int]:
-    """How many blocks cover a size above the `narrow` one that is unrolled, and their width.
-
-    Wide blocks are split again in an inner loop, so that few steps touch the whole of a large matrix.
-    """
-    unit = 1
-    while size > 2 * unit * narrow**2:
-        unit *= narrow
-    count = -(-size // (unit * narrow))
-    return count, -(-size // (count * unit)) * unit
-
-
-Step = Callable[[Any, Any, int, Any, Any], tuple[Any, Any, Any, Any, Any]]
-
-
-def sweep(step: Step, a: Any, state: Callable[[int], Any]) -> tuple[Any, Any, Any]:
-    """Factors a matrix a panel of columns at a time, in one loop whose slices all have fixed positions.
-
-    After each step the matrix is rotated up and left by the panel's width, so the unfinished part is always in the top
-    left corner, and the finished part is masked. `step(a, state, width, live_rows, live_columns)` gives the panel, the
-    rows to the right of its top, the remainder, the next state, and an array with an element for each of the panel's
-    columns. `state(rows)` gives the first state. The result is the matrix, the last state and those arrays joined.
-    """
-    batch, rows, columns = a.shape
-    size = min(rows, columns)
-    count, width = blocking(size, unrolled(a))
-    end = count * width
-    a = grown(a, max(end - rows, 0), max(end - columns, 0))
-
-    def advance(carry: Any, _: None) -> Any:
-        done, a, state = carry
-        live_rows, live_columns = rows_of(a) < a.shape[1] - done, columns_of(a) < a.shape[2] - done
-        panel, top, rest, state, noted = step(a, state, width, live_rows, live_columns)
-        a = jnp.block([[rest, panel[:, width:]], [top, panel[:, :width]]])
-        return (done + width, a, state), noted
-
-    (_, a, last), noted = lax.scan(advance, (np.int32(0), a, state(a.shape[1])), None, count)
-    a = jnp.roll(a, (end, end), (1, 2))[:, :rows, :columns]
-    return a, last, None if noted is None else noted.transpose(1, 0, 2).reshape(batch, end)[:, :size]
