@@ -90,7 +90,8 @@ def test_a_second_thread_waits_for_the_whole_start(tmp_path):
 
         installation.needs_bridge = slowly
         first = threading.Thread(target=metalsafe.enable)
-        first.start(), begun.wait()
+        first.start()
+        assert begun.wait(60)
         metalsafe.jit(abs)
         print(steps)
     """
