@@ -108,7 +108,7 @@ def test_core_a_compiled_program_tells_its_layouts():
     for each in (argument, result):
         assert (getattr(each, "layout", None) or each.device_local_layout).major_to_minor == (0, 1)
     close(compiled(jax.device_put(X, argument)), X * 2)
-    assert compiled.memory_analysis() is None
+    assert compiled.memory_analysis().argument_size_in_bytes == X.nbytes
 
 
 def test_core_a_plan_crosses_to_the_cpu_and_back():
