@@ -2,7 +2,7 @@
 
 Each program is repaired for jax-metal, and the repaired program is then run on the CPU. So the errors are those of the
 algorithms in float32, and say nothing of a GPU's own rounding. "Operations" counts the repaired program's, a loop's
-body once. "Executed" counts them as often as they run.
+body once. "Executed" counts them as often as they run, which for `eigh` and `svd` is placement's estimate.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks.common import print_table
+from metalsafe.backend import costs
 from metalsafe.compat.jaxprs import opened
 from metalsafe.compat.names import eval_jaxpr
 from metalsafe.ir.nodes import Block
@@ -25,6 +26,7 @@ from metalsafe.rewrites.rules import library  # noqa: F401
 from metalsafe.rewrites.support import support_for
 
 Array = np.ndarray[Any, Any]
+Shape = tuple[int, int, int]  # the matrices, their rows and their columns
 CONDITION_NUMBERS = (1e1, 1e3, 1e6)
 
 
@@ -47,24 +49,25 @@ class Repaired:
         return [next(results) + 1j * next(results) if dtype.kind == "c" else next(results) for dtype in self._dtypes]
 
     def counts(self) -> list[int]:
-        return [sum(1 for _ in self.block.walk()), *_executed(self.block)]
+        return [sum(1 for _ in self.block.walk()), *map(round, _executed(self.block))]
 
 
-def _executed(block: Block) -> tuple[int, int]:
+def _executed(block: Block) -> tuple[float, float]:
     """How many operations run, and how many loop trips."""
-    operations, trips = len(block.ops), 0
-    for op in block.ops:
-        times = op.params.get("trips", 0)
-        trips += times
+    operations, trips = float(len(block.ops)), 0.0
+    for op in (op for op in block.ops if op.blocks):
+        times = costs.runs(op)
+        trips += 0 if op.name == "cond" else times
         for inner_operations, inner_trips in map(_executed, op.blocks):
             operations, trips = operations + times * inner_operations, trips + times * inner_trips
     return operations, trips
 
 
-def conditioned(rng: np.random.Generator, shape: tuple[int, int], condition: float, *, definite: bool) -> Array:
-    """A batch of square matrices whose singular values fall evenly, on a log scale, from 1 to 1 / condition."""
-    left, right = np.linalg.qr(rng.normal(size=(2, *shape, shape[-1])))[0]
-    values = np.logspace(0, -np.log10(condition), shape[-1])
+def conditioned(rng: np.random.Generator, shape: Shape, condition: float, *, definite: bool) -> Array:
+    """A batch of matrices whose singular values fall evenly, on a log scale, from 1 to 1 / condition."""
+    batch, rows, columns = shape
+    left, right = (np.linalg.qr(rng.normal(size=(batch, n, columns)))[0] for n in (rows, columns))
+    values = np.logspace(0, -np.log10(condition), columns)
     return ((left * values) @ _transposed(left if definite else right)).astype(np.float32)
 
 
@@ -87,6 +90,13 @@ def _qr_residual(a: Array, q: Array, r: Array) -> float:
     return max(_relative(q @ r - a, a), _relative(_transposed(q) @ q - np.eye(a.shape[-1]), q))
 
 
+def _svd_residual(a: Array, u: Array, values: Array, vh: Array) -> float:
+    return max(
+        _qr_residual(a, u, values[..., None] * vh),
+        _qr_residual(_transposed(a), _transposed(vh), values[..., None] * _transposed(u)),
+    )
+
+
 def _right_sides(a: Any) -> Any:
     return np.broadcast_to(np.cos(np.arange(2.0 * a.shape[-1], dtype=np.float32)).reshape(-1, 2), (*a.shape[:-1], 2))
 
@@ -102,14 +112,21 @@ FACTORIZATIONS: dict[str, tuple[Callable[..., Any], Callable[..., float]]] = {
     "lu": (lax.linalg.lu, _lu_residual),
     "solve": (lambda a: jnp.linalg.solve(a, _right_sides(a)), _solve_residual),
     "qr": (jnp.linalg.qr, _qr_residual),
+    "eigh": (jnp.linalg.eigh, lambda a, values, vectors: _svd_residual(a, vectors, values, _transposed(vectors))),
+    "svd": (lambda a: jnp.linalg.svd(a, full_matrices=False), _svd_residual),
 }
+_SQUARE = [(10_000, 4, 4), (4, 128, 128), (1, 1024, 1024)]
+_SMALL = [(10_000, 3, 3), (1000, 16, 16), (16, 64, 64)]
+SHAPES = dict.fromkeys(FACTORIZATIONS, _SQUARE) | {"qr": [*_SQUARE, (1, 20_000, 64)], "eigh": _SMALL, "svd": _SMALL}
 
 
-def factorization_row(name: str, shape: tuple[int, int]) -> list[Any]:
+def factorization_row(name: str, shape: Shape) -> list[Any]:
     """The residuals are those at the condition number where the ratio is worst."""
     function, residual = FACTORIZATIONS[name]
     rng = np.random.default_rng(0)
-    matrices = [conditioned(rng, shape, condition, definite=name == "cholesky") for condition in CONDITION_NUMBERS]
+    matrices = [
+        conditioned(rng, shape, condition, definite=name in ("cholesky", "eigh")) for condition in CONDITION_NUMBERS
+    ]
     if name == "triangular_solve":
         matrices = [np.asarray(np.linalg.qr(a, "r")) for a in matrices]
     repaired, reference = Repaired(function, matrices[0]), jax.jit(function)
@@ -121,7 +138,14 @@ def factorization_row(name: str, shape: tuple[int, int]) -> list[Any]:
         for a in matrices
     ]
     ours, lapack = max(residuals, key=lambda pair: pair[0] / pair[1] if pair[0] == pair[0] else np.inf)
-    return [name, f"{shape[0]:,} of {shape[1]} x {shape[1]}", *repaired.counts(), ours, lapack, f"{ours / lapack:.1f}"]
+    return [
+        name,
+        f"{shape[0]:,} of {shape[1]:,} x {shape[2]:,}",
+        *repaired.counts(),
+        ours,
+        lapack,
+        f"{ours / lapack:.1f}",
+    ]
 
 
 def fft_row(name: str, shape: tuple[int, ...]) -> list[Any]:
@@ -139,7 +163,7 @@ def main() -> None:
     with jax.default_device(jax.devices("cpu")[0]):
         print_table(
             ["Function", "Matrices", "Operations", "Executed", "Loop trips", "Residual", "LAPACK's", "Ratio"],
-            (factorization_row(name, shape) for name in FACTORIZATIONS for shape in ((10_000, 4), (4, 128), (1, 1024))),
+            (factorization_row(name, shape) for name, shapes in SHAPES.items() for shape in shapes),
         )
         transforms: list[tuple[str, tuple[int, ...]]] = [
             ("fft", (n,)) for n in (64, 1009, 4096, 1_000_000, 2**20, 1_000_003)

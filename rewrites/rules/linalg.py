@@ -58,8 +58,8 @@ def no_triangular_solve(op: Op) -> bool:
     near_miss=_PRODUCT,
 )
 def solve_by_substitution(a: Any, b: Any, **flags: bool) -> Any:
-    """`triangular_solve(a, b)` becomes substitution row by row, and above 32 rows products with the inverses of
-    small blocks on the diagonal, each refined once.
+    """`triangular_solve(a, b)` becomes substitution row by row, and for a larger system products with the inverses
+    of small blocks on the diagonal, each refined once.
     """
     if a.dtype == np.float64:
         return NotImplemented

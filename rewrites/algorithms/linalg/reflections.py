@@ -30,7 +30,7 @@ _MANY_ROWS = 1 << 15  # in the whole batch; reading them then costs more than la
 
 def geqrf(a: Any) -> tuple[Any, Any]:
     """R with the vectors below it, and their taus. The columns are scaled once, and not for each norm."""
-    scale, is_tall = scaling(a, (1,)), len(a) * a.shape[1] >= _MANY_ROWS and min(a.shape[1:]) <= 128
+    scale, is_tall = scaling(a, (1,)), len(a) * a.shape[1] >= _MANY_ROWS and 32 < min(a.shape[1:]) <= 128
     a, taus = _factor(times_real(a, scale), unrolled(a, 16 if is_tall else 32))
     return jnp.where(rows_of(a) <= columns_of(a), over_real(a, scale), a), taus
 

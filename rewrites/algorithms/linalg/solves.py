@@ -82,7 +82,7 @@ def triangular_solve(
 ) -> Any:
     """Reads only one triangle of `a`."""
     layout = _Layout(lower, 1 if transpose_a == left_side else 2, 1 if left_side else 2)
-    solve = _substitute if a.shape[1] <= unrolled(a, 32) else _by_blocks
+    solve = _substitute if a.shape[1] <= unrolled(a, 48 if len(a) >= _MANY_MATRICES else 32) else _by_blocks
     return solve(a.conj() if conjugate_a else a, b, layout, unit_diagonal)
 
 
