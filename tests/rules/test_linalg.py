@@ -66,6 +66,10 @@ def test_lu_of_many_rows():
     assert_same_on_gpu(lax.linalg.lu, normal(2, 21, 5).real, slack=10)
 
 
+def test_lu_without_columns():
+    assert_same(lax.linalg.lu, np.ones((3, 0), np.float32))
+
+
 def test_singular_and_badly_scaled_matrices():
     a = np.float32(
         [[[0, 1, 2], [0, 2, 4], [0, -4, 1]], np.zeros((3, 3)), np.eye(3), [[1, 3, 4], [-1, 2, 0], [1, 0, 0]]]

@@ -14,7 +14,7 @@ def _batched(algorithm: Callable[..., Any], core_rank: int = 2) -> Callable[...,
     """For any batch axes. `core_rank` is the rank of the first operand without them."""
 
     def function(*operands: Any, **params: Any) -> Any:
-        if operands[0].dtype not in (np.float32, np.complex64):
+        if operands[0].dtype not in (np.float32, np.complex64) or not operands[0].size:
             return NotImplemented
         batch = operands[0].shape[:-core_rank]
         results = algorithm(*(x.reshape(math.prod(batch), *x.shape[len(batch) :]) for x in operands), **params)
