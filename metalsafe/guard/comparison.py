@@ -20,8 +20,9 @@ from metalsafe.ir.rounding import is_inexact
 MARGIN = 4
 VISIBLE = 1e-4  # of an element's size and a typical one's; a larger difference never passes on noise alone
 # The size and the seed of each run. Of two opposite runs, one pushes a near tie in the way that the GPU did.
-MILD_NOISE = tuple((1.0, seed) for seed in range(1, 4))
+MILD_NOISE = tuple((1.0, seed) for seed in range(10, 20))
 STRONG_NOISE = tuple((size, seed) for seed in range(4, 10) for size in (8.0, -8.0))
+_KEPT_BYTES = 16 << 20  # of the CPU's results, beyond which the distances must do
 _CHUNK = 1 << 18  # elements, so that no array is ever copied whole
 
 
@@ -38,14 +39,14 @@ class _Doubts:
     result: int
     chunk: slice
     distances: Any  # from the CPU's value, and 0 where explained; in 16 bits, since a model's whole state may be here
-    expected: Any  # only where the distances cannot stand in for it
+    expected: Any  # None where the distances stand in for it
 
 
 class Comparison:
     """`actual` gives the GPU's result of that number. It is asked again later, so that no copy is kept."""
 
     def __init__(self, actual: Callable[[int], Any], expected: Iterable[Any]) -> None:
-        self._actual, self._doubts = actual, list[_Doubts]()
+        self._actual, self._doubts, self._kept = actual, list[_Doubts](), 0
         self.difference = 0.0  # the largest, as a share of the element's size and a typical one's
         self.visible = collections.Counter[int]()  # for each result, the elements that differ by more than VISIBLE
         for number, want in enumerate(expected):
@@ -67,7 +68,8 @@ class Comparison:
         if distances.any():
             self.visible[result] += int(np.count_nonzero((shares > VISIBLE) & (distances > 0)))
             distances = distances.astype(ml_dtypes.bfloat16)
-            is_plain = is_float(want.dtype) and np.isfinite(distances).all()
+            self._kept += want.nbytes
+            is_plain = self._kept > _KEPT_BYTES and is_float(want.dtype) and np.isfinite(distances).all()
             self._doubts.append(_Doubts(result, chunk, distances, None if is_plain else want.copy()))
 
     @property

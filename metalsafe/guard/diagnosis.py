@@ -6,26 +6,29 @@ from typing import Any
 from metalsafe.backend.lowering import GpuCode
 from metalsafe.backend.transfers import Datum, Mover
 from metalsafe.guard import bisection, history
+from metalsafe.guard.answers import has_several_answers
 from metalsafe.guard.bisection import Fault
 from metalsafe.guard.child import Failure, Symptom
 from metalsafe.guard.comparison import Comparison
 from metalsafe.guard.history import Avoid
-from metalsafe.guard.operations import UNIQUE_UP_TO_SIGN, OperationCheck, Unverifiable
+from metalsafe.guard.operations import OperationCheck, Unverifiable
 from metalsafe.guard.paired_call import Agreement, CpuSide
 from metalsafe.reasons import Reason, Why
 
 
 def faults_in(
-    code: GpuCode, inputs: Sequence[Datum], outputs: Sequence[Datum], agreement: Agreement | None
+    code: GpuCode, cpu: CpuSide, inputs: Sequence[Datum], outputs: Sequence[Datum], agreement: Agreement | None
 ) -> tuple[Avoid, float]:
     """The operations to move, and the largest difference. With no `agreement`, it checks a sample."""
     mover, failure, block = Mover(code.target), Failure(Symptom.WRONG), code.block
-    # The CPU's end results are not the only right ones where a sign is free, or the user has given up range.
-    is_free = code.target.profile.narrows or any(op.name in UNIQUE_UP_TO_SIGN for op in block.walk())
+    # The CPU's end results are not the only right ones if an operation has several, or float64 is narrowed.
+    is_free = code.target.profile.narrows or any(map(has_several_answers, block.walk()))
     is_wrong = bool(agreement and agreement.is_wrong and not is_free)
-    check = OperationCheck(code, samples=agreement is None, every_trip=is_wrong)
+    if cpu.operations is None or cpu.operations.samples != (agreement is None):
+        cpu.operations = OperationCheck(code, cpu.compiling, samples=agreement is None)
+    check: OperationCheck = cpu.operations
     try:
-        results = check.run(inputs)
+        results = check.run(inputs, every_trip=is_wrong)
     except Unverifiable as problem:
         return history.everything(block, Reason.of(Why.CANNOT_CHECK, problem=str(problem))), 0.0
     if check.wrong:

@@ -15,6 +15,7 @@ import functools
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,10 +26,11 @@ from metalsafe.backend.transfers import Datum, Mover
 from metalsafe.guard import history, residents, watch
 from metalsafe.guard.history import Avoid, Record, fingerprint
 from metalsafe.guard.paired_call import CpuSide, faster_side, timed
-from metalsafe.guard.schedule import Schedule
+from metalsafe.guard.schedule import MOST_CREDIT, Schedule
 from metalsafe.reports.choices import CPU, GPU, Side
 from metalsafe.reports.steps import Stage
 from metalsafe.system import clock
+from metalsafe.system.store import Store
 
 
 class Lifecycle(abc.ABC):
@@ -46,6 +48,7 @@ class Lifecycle(abc.ABC):
         self._program: Any = None  # None until it is compiled, and after it is released
         self._watch: watch.Watch | None = None
         self._cpu: CpuSide | None = None
+        self._finalizer: Any = None
         self._watched_from = 0.0  # when this much time has been spent in it, a call is watched again
         self._checked_call, self._is_replaced = 0, False
 
@@ -175,13 +178,11 @@ class Lifecycle(abc.ABC):
         # The first time includes warming up, so the next call in Python is timed too.
         is_first, schedule.call_seconds = not schedule.calls, min(schedule.call_seconds or seconds, seconds)
         schedule.count()
-        step = max(self.record.check_seconds / 2, self.record.spent / 16)  # by which later runs learn of this one
-        if self.code.target.store is None:
-            schedule.due = self._watched_from = math.inf
-        else:
-            if schedule.spent >= self.record.spent + step:
-                self._save(spent=schedule.spent)
-            self._watched_from = 0 if is_first else min(schedule.due, self.record.spent + step)
+        if (store := self.code.target.store) is None:
+            schedule.due = math.inf
+        elif not self._finalizer:
+            self._finalizer = weakref.finalize(self, _save_time_spent, store, fingerprint(self.code), schedule)
+        self._watched_from = 0 if is_first and store else schedule.due
         self.settled = program
         return results
 
@@ -214,9 +215,10 @@ class Lifecycle(abc.ABC):
             return {}
         extent, difference = self.extent, agreement.difference if agreement else 0.0
         if not (agreement and agreement.is_close):
-            from metalsafe.guard import diagnosis
+            with cpu.compiling():
+                from metalsafe.guard import diagnosis
 
-            avoid, difference = diagnosis.faults_in(code, inputs, outputs(), agreement)
+            avoid, difference = diagnosis.faults_in(code, cpu, inputs, outputs(), agreement)
             if avoid:
                 return self._with_doubt(avoid)
             extent = f"{extent}, and by operation" if agreement else "sample"
@@ -232,6 +234,8 @@ class Lifecycle(abc.ABC):
 
     def _trust(self, extent: str, difference: float, cost: float) -> None:
         spent, self._checked_call = self.schedule.spent, round(self.schedule.calls) + 1
+        if self.record.checked is None:
+            self.schedule.credit = min(cost, MOST_CREDIT)
         self.schedule.plan(spent, self.check_seconds)
         outcome = {"extent": extent, "difference": difference, "checks": self.record.checks + 1}
         self._save(checked=time.time(), check_seconds=cost, spent=spent, spent_at_check=spent, **outcome)
@@ -239,7 +243,8 @@ class Lifecycle(abc.ABC):
     def _with_doubt(self, avoid: Avoid) -> Avoid:
         """Adds since when the results that the user has had are in doubt, if there are any."""
         sure_calls = self._checked_call - (self.extent != "whole")
-        if self.record.checked is None or (self._checked_call and self.schedule.calls <= sure_calls):
+        has_others = self.schedule.has_uncounted_calls or self.schedule.calls > sure_calls or not self._checked_call
+        if self.record.checked is None or not has_others:
             return avoid
         since = {"since_call": self._checked_call, "since_time": self.record.checked}
         return {op: reason.with_details(**since) for op, reason in avoid.items()}
@@ -249,6 +254,12 @@ class Lifecycle(abc.ABC):
         history.update(self.code.target.memory, fingerprint(self.code), **changes)
         self.record = dataclasses.replace(self.record, **changes)
         show(self.stage, self.code, self.record)
+
+
+def _save_time_spent(store: Store, program: str, schedule: Schedule) -> None:
+    """As a program is dropped or the process ends, so that many short runs add up to a spot check."""
+    if (record := history.read(store, program)) and schedule.spent > record.spent + record.check_seconds / 20:
+        history.update(store, program, spent=schedule.spent)
 
 
 def show(stage: Stage, code: GpuCode, record: Record, state: str | None = None) -> None:

@@ -4,6 +4,7 @@ The GPU runs it in parts that give every value on the way. The CPU then computes
 own operands. So rounding does not build up, however chaotic the program, and a difference names its operation.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,13 +16,13 @@ from metalsafe.backend import costs
 from metalsafe.backend.lowering import GpuCode, cpu_function
 from metalsafe.backend.memory import last_uses
 from metalsafe.backend.transfers import Datum, Mover
-from metalsafe.guard import noise
+from metalsafe.guard import answers, noise
 from metalsafe.guard.bisection import kind_of
 from metalsafe.guard.comparison import STRONG_NOISE, Comparison
 from metalsafe.guard.waiting import interruptibly
 from metalsafe.ir.builder import new_op
 from metalsafe.ir.nodes import Block, Op, Value, closed
-from metalsafe.ir.rounding import is_inexact, rounds
+from metalsafe.ir.rounding import rounds
 from metalsafe.rewrites.algorithms.cuts import cuts
 from metalsafe.rewrites.algorithms.geometry import is_unfit
 from metalsafe.system import clock
@@ -30,7 +31,7 @@ LEAST_PART_BYTES, MOST_PART_BYTES = 16 << 20, 256 << 20
 LOOP_SECONDS = 1.0  # for all the loops of a program, beyond their first trips
 MOST_TRIPS, _LEAST_TRIPS = 1024, 3
 SAMPLE_FLOPS = 1e10  # of one product
-UNIQUE_UP_TO_SIGN = frozenset({"eigh", "svd"})
+Compiling = Callable[[], contextlib.AbstractContextManager[None]]
 Known = dict[Value, Datum]
 
 
@@ -54,33 +55,37 @@ class _Rows(NamedTuple):
 
 
 class OperationCheck:
-    """With `samples`, it checks one of each kind of operation, and some rows of a large product.
+    """With `samples`, it checks one of each kind of operation, and some rows of a large product."""
 
-    With `every_trip`, it compares all the trips that it makes, and otherwise ever fewer.
-    """
-
-    def __init__(self, code: GpuCode, *, samples: bool = False, every_trip: bool = False) -> None:
-        self._code, self._mover, self._samples, self._every_trip = code, Mover(code.target), samples, every_trip
+    def __init__(self, code: GpuCode, compiling: Compiling, *, samples: bool) -> None:
+        self._code, self._mover, self._compiling, self.samples = code, Mover(code.target), compiling, samples
         size = sum(value.nbytes for value in (*code.block.inputs, *code.block.outputs))
         self._part_bytes = min(max(size // 8, LEAST_PART_BYTES), MOST_PART_BYTES)
         self._parts: dict[Block, list[tuple[Op | _Part, list[Value]]]] = {}
         self._kinds: set[Any] = set()
-        self._loop_seconds = 0.0
+        self._loop_seconds, self._every_trip = 0.0, False
         self.wrong: dict[Op, None] = {}
         self.difference = 0.0
 
-    def run(self, inputs: Sequence[Datum]) -> list[Datum]:
-        """Fills `wrong`. The results are the program's, unless it has a loop."""
+    def run(self, inputs: Sequence[Datum], *, every_trip: bool) -> list[Datum]:
+        """Fills `wrong`. The results are the program's, unless it has a loop.
+
+        With `every_trip`, it compares all the trips that it makes, and otherwise ever fewer.
+        """
+        self._loop_seconds, self._every_trip, self.difference = 0.0, every_trip, 0.0
         return self._block(self._code.block, dict(zip(self._code.block.inputs, inputs)), compares=True)
 
     def _block(self, block: Block, known: Known, *, compares: bool, is_nested: bool = False) -> list[Datum]:
         if block not in self._parts:
-            self._parts[block] = list(self._divide(block))
+            with self._compiling():
+                self._parts[block] = list(self._divide(block))
         for part, finished in self._parts[block]:
             if isinstance(part, Op):
                 known.update(zip(part.outputs, self._control(part, known, compares, is_nested)))
             else:
-                known.update(zip(part.block.outputs, part.on_gpu([known[x] for x in part.block.inputs])))
+                with self._compiling():
+                    on_gpu, _ = part.on_gpu, compares and part.checked and part.alone
+                known.update(zip(part.block.outputs, on_gpu([known[x] for x in part.block.inputs])))
                 if compares:
                     self._compare(part, known)
             for value in finished:
@@ -155,11 +160,11 @@ class OperationCheck:
             finished = [value for op in run for value in (*op.reads(), *op.outputs) if last[value] < end]
             given = [op for op in run if op not in inner]
             checked = [op for op in given if not op.blocks and self._is_checked(op)]
-            yield run[0] if run[0].blocks else _Part(run, given, checked, self._code, self._samples), finished
+            yield run[0] if run[0].blocks else _Part(run, given, checked, self._code, self.samples), finished
 
     def _is_checked(self, op: Op) -> bool:
-        is_new = not self._samples or (kind := kind_of(op)) not in self._kinds
-        if self._samples:
+        is_new = not self.samples or (kind := kind_of(op)) not in self._kinds
+        if self.samples:
             self._kinds.add(kind)
         return is_new
 
@@ -194,11 +199,8 @@ class _Part:
         # A compiler may compute such a value twice, and round it otherwise for the operation than for us.
         self._rounded = {new for old, new in inputs.items() if old.value.maker in is_given and rounds(old.value.maker)}
 
-    def on_gpu(self, inputs: Sequence[Datum]) -> list[Datum]:
-        return self._gpu_program(inputs)
-
     @functools.cached_property
-    def _gpu_program(self) -> Callable[[Sequence[Datum]], list[Datum]]:
+    def on_gpu(self) -> Callable[[Sequence[Datum]], list[Datum]]:
         code = GpuCode(self.block, self._whole.target, self._whole.name)
         if code.repair.blocked:
             raise Unverifiable(f"the GPU cannot compute its {next(iter(code.repair.blocked)).name} alone")
@@ -213,8 +215,7 @@ class _Part:
         """The results in a form that is the same for all right answers, each with its operation."""
         remaining = iter(results)
         for op in self.checked:
-            arrays = list(map(_in_32_bits, itertools.islice(remaining, len(op.outputs))))
-            yield from ((op, array) for array in (_products(op, arrays) if op.name in UNIQUE_UP_TO_SIGN else arrays))
+            yield from ((op, x) for x in answers.comparable(op, [*itertools.islice(remaining, len(op.outputs))]))
 
 
 def _stays_inside(op: Op) -> bool:
@@ -239,25 +240,3 @@ def _sample(op: Op) -> tuple[list[_Rows], list[_Rows]] | None:
     count = min(max(int(cut.size * SAMPLE_FLOPS / costs.flops(op)), 2), cut.size)
     rows = tuple(np.linspace(0, cut.size - 1, count).astype(int).tolist())
     return [_Rows(x, axis, rows) for x, axis in zip(op.inputs, cut.operands)], [_Rows(op.output, cut.result, rows)]
-
-
-@np.errstate(all="ignore")
-def _in_32_bits(array: Any) -> Any:
-    """The GPU holds wider numbers only where the user has asked for them to be narrowed."""
-    narrow = np.dtype(np.complex64 if array.dtype.kind == "c" else np.float32)
-    return array.astype(narrow) if is_inexact(array.dtype) and array.dtype.itemsize > narrow.itemsize else array
-
-
-@np.errstate(all="ignore")
-def _products(op: Op, results: list[Any]) -> list[Any]:
-    """The values, the matrix that the vectors rebuild, and their products with each other."""
-    if len(results) == 1:
-        return results
-
-    def adjoint(matrix: Any) -> Any:
-        return matrix.swapaxes(-1, -2).conj()
-
-    values, left, right = (results[1], results[0], adjoint(results[0])) if op.name == "eigh" else results
-    rank = values.shape[-1]
-    rebuilt = left[..., :rank] * values[..., None, :] @ right[..., :rank, :]
-    return [values, rebuilt, adjoint(left) @ left, right @ adjoint(right)]

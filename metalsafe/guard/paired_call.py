@@ -1,8 +1,9 @@
 """Runs a GPU program's own operations on the CPU, on the same arguments, for their results and for their time."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -65,6 +66,7 @@ class CpuSide:
     def __init__(self, code: GpuCode) -> None:
         self._code, self._mover = code, Mover(code.target)
         self.compile_seconds, self._latest_seconds = 0.0, float("inf")
+        self.operations: Any = None  # the check by operation, once that has been needed
 
     def is_affordable(self, share: float) -> bool:
         """`share` is that of its loop's trips that this call makes."""
@@ -85,11 +87,16 @@ class CpuSide:
         return self._compiled(lambda: with_noise(self._code.block))
 
     def _compiled(self, make: Callable[[], Block]) -> Callable[..., Sequence[Any]]:
-        start, target = clock.now(), self._code.target
-        lowering = lower_for_cpu(make(), target.cpu, self._code.name)
-        program = runner(lowering, waiting.interruptibly(lambda: target.compile(lowering)))
+        with self.compiling():
+            lowering = lower_for_cpu(make(), self._code.target.cpu, self._code.name)
+            return runner(lowering, waiting.interruptibly(lambda: self._code.target.compile(lowering)))
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """For work that later checks in this process need not repeat."""
+        start = clock.now()
+        yield
         self.compile_seconds += clock.now() - start
-        return program
 
     def arguments(self, inputs: Sequence[Datum]) -> list[Any]:
         """Copies that last only as long as the caller keeps them."""
@@ -113,10 +120,13 @@ class CpuSide:
         def noisy(size: float, seed: int) -> list[Any]:
             return self.run(arguments, np.array(size, np.float32), np.array(seed, np.uint32))[0]
 
-        if not comparison.visible.total():
-            comparison.explain(noisy, MILD_NOISE)
-            if not comparison.unexplained:
+        for run in MILD_NOISE if not comparison.visible.total() else ():
+            before = comparison.unexplained.total()
+            comparison.explain(noisy, [run])
+            if not (left := comparison.unexplained.total()):
                 return Agreement(comparison.difference, is_close=True)
+            if left > max(before / 2, 2):  # chance alone leaves far fewer
+                break
         for run in STRONG_NOISE:
             comparison.explain(noisy, [run])
             # In a chaotic result some elements stay put by chance, but many more move.

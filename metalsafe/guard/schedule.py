@@ -19,6 +19,7 @@ from metalsafe.system import clock
 SHARE = 0.025  # of the time spent in a program, for its checks; the visits to Python take the rest of 3%
 GROWTH = 1 / 8  # the gap between two checks is at least this share of all the time so far
 LONGEST_GAP = 3600.0  # unless the share needs more
+MOST_CREDIT = 1.0  # seconds of a first call that count as time spent
 _VISIT_CALLS = 3
 _SHORTEST_ABSENCE, _LONGEST_ABSENCE = 0.1, 10.0
 
@@ -26,8 +27,8 @@ _SHORTEST_ABSENCE, _LONGEST_ABSENCE = 0.1, 10.0
 class Schedule:
     def __init__(self, spent: float, spent_at_check: float, check_seconds: float) -> None:
         self.spent, self.calls, self.call_seconds = spent, 0.0, 0.0
-        self.last_seen = time.monotonic()
-        self.due = math.inf
+        self.last_seen, self.has_uncounted_calls = time.monotonic(), False
+        self.due, self.credit = math.inf, 0.0
         self.plan(spent_at_check, check_seconds)
         self._lock = threading.Lock()
         self._recalls: dict[Any, Callable[[], None]] = {}  # each ends one function's C++ dispatch
@@ -35,7 +36,10 @@ class Schedule:
         self._visit: tuple[float, float] | None = None  # the time and the count of calls at its start
 
     def plan(self, spent_at_check: float, check_seconds: float) -> None:
-        self.due = spent_at_check + max(check_seconds / SHARE, min(spent_at_check * GROWTH, LONGEST_GAP))
+        """The credit brings the first few checks forward, rather than one to the very next call."""
+        advance = min(self.credit, 0.75 * check_seconds / SHARE)
+        self.credit -= advance
+        self.due = spent_at_check + max(check_seconds / SHARE - advance, min(spent_at_check * GROWTH, LONGEST_GAP))
 
     def count(self) -> None:
         self.calls += 1
@@ -56,7 +60,7 @@ class Schedule:
                 self._left, seconds = clock.now(), min(self._absence, max(self.due - self.spent, _SHORTEST_ABSENCE))
                 if not _TIMER.call_later(seconds, self.recall):
                     return False
-            self._recalls[function] = recall
+            self._recalls[function], self.has_uncounted_calls = recall, True
             return True
 
     def recall(self) -> None:

@@ -86,7 +86,7 @@ def test_a_real_late_refusal_of_a_maintained_plugin(tmp_path):
         assert jax.jit(lambda i: jax.lax.reduce(i, np.int32(0), jax.lax.bitwise_xor, [1]))(bits).tolist() == [6, 1]
         tell(jax.jit(function)(x))
     """
-    (reason,) = run(tmp_path, code, plugin="jax-mps", METALSAFE_DISABLE="fold_bits")
+    (reason,) = run(tmp_path, code, plugin="jax-mps", METALSAFE_DISABLE="fold_bits", MLX_ENABLE_TF32="0")
     assert "jax-mps refused it" in reason and "for a bug report" in reason
 
 

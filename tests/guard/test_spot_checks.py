@@ -84,7 +84,7 @@ def test_checks_come_often_and_then_rarely_within_their_share_and_most_calls_ski
 
 def test_later_runs_check_nothing_at_first_and_then_go_on_checking(machine):
     def new_run():
-        hook.forget_programs()
+        hook.forget_programs(), gc.collect()
         return metalsafe.jit(lambda x: jnp.log(x))
 
     calls(machine, new_run(), SMALL, 1)
