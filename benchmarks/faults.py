@@ -21,6 +21,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -98,6 +99,9 @@ def _measure(workload: str, count: int, seed: int) -> dict[str, Any]:
         return list(map(life.mover.peek, results)), segment.avoid is not None
 
     metalsafe.enable()
+    jax.config.update(
+        "jax_compilation_cache_dir", os.environ["METALSAFE_CACHE_DIR"]
+    )  # each fault has the same CPU side
     warnings.simplefilter("ignore")
     with unknown.rounding_differently(), mock.patch.object(reproducer, "save", lambda *_: None):
         with mock.patch.object(Lifecycle, "_pair", keeping), contextlib.redirect_stdout(sys.stderr):

@@ -19,6 +19,7 @@ from metalsafe.ir.rounding import is_inexact
 
 MARGIN = 4
 VISIBLE = 1e-4  # of an element's size and a typical one's; a larger difference never passes on noise alone
+GROSS = 0.1
 # The size and the seed of each run. Of two opposite runs, one pushes a near tie in the way that the GPU did.
 MILD_NOISE = tuple((1.0, seed) for seed in range(10, 20))
 STRONG_NOISE = tuple((size, seed) for seed in range(4, 10) for size in (8.0, -8.0))
@@ -49,6 +50,7 @@ class Comparison:
         self._actual, self._doubts, self._kept = actual, list[_Doubts](), 0
         self.difference = 0.0  # the largest, as a share of the element's size and a typical one's
         self.visible = collections.Counter[int]()  # for each result, the elements that differ by more than VISIBLE
+        self.gross = 0  # the elements that differ by more than GROSS
         for number, want in enumerate(expected):
             got, want = actual(number).reshape(-1), want.reshape(-1)
             for start in range(0, want.size, _CHUNK):
@@ -67,6 +69,7 @@ class Comparison:
         self.difference = max(self.difference, min(float(shares.max()), 1.0))
         if distances.any():
             self.visible[result] += int(np.count_nonzero((shares > VISIBLE) & (distances > 0)))
+            self.gross += int(np.count_nonzero(shares > GROSS))
             distances = distances.astype(ml_dtypes.bfloat16)
             self._kept += want.nbytes
             is_plain = self._kept > _KEPT_BYTES and is_float(want.dtype) and np.isfinite(distances).all()

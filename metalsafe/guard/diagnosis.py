@@ -12,39 +12,42 @@ from metalsafe.guard.child import Failure, Symptom
 from metalsafe.guard.comparison import Comparison
 from metalsafe.guard.history import Avoid
 from metalsafe.guard.operations import OperationCheck, Unverifiable
-from metalsafe.guard.paired_call import Agreement, CpuSide
+from metalsafe.guard.paired_call import CpuSide
 from metalsafe.reasons import Reason, Why
 
+Data = Sequence[Datum]
 
-def faults_in(
-    code: GpuCode, cpu: CpuSide, inputs: Sequence[Datum], outputs: Sequence[Datum], agreement: Agreement | None
-) -> tuple[Avoid, float]:
-    """The operations to move, and the largest difference. With no `agreement`, it checks a sample."""
+
+def faults_in(code: GpuCode, cpu: CpuSide, inputs: Data, outputs: Data, *, samples: bool) -> tuple[Avoid, float]:
+    """The operations to move, and the largest difference in any one operation."""
     mover, failure, block = Mover(code.target), Failure(Symptom.WRONG), code.block
     # The CPU's end results are not the only right ones if an operation has several, or float64 is narrowed.
-    is_free = code.target.profile.narrows or any(map(has_several_answers, block.walk()))
-    is_wrong = bool(agreement and agreement.is_wrong and not is_free)
-    if cpu.operations is None or cpu.operations.samples != (agreement is None):
-        cpu.operations = OperationCheck(code, cpu.compiling, samples=agreement is None)
+    has_reference = not (samples or code.target.profile.narrows or any(map(has_several_answers, block.walk())))
+    has_loop = any(op.name in ("while", "scan") for op in block.walk())
+    is_wrong = has_loop and has_reference and cpu.is_wrong(inputs, outputs)
+    if cpu.operations is None or cpu.operations.samples != samples:
+        cpu.operations = OperationCheck(code, cpu.compiling, samples=samples)
     check: OperationCheck = cpu.operations
     try:
         results = check.run(inputs, every_trip=is_wrong)
     except Unverifiable as problem:
         return history.everything(block, Reason.of(Why.CANNOT_CHECK, problem=str(problem))), 0.0
-    if check.wrong:
-        avoid: Avoid = {}
-        for op in check.wrong:
-            avoid |= {} if op in avoid else bisection.reasons(code, Fault([op], failure))
-    elif is_wrong:  # each operation is right alone, so the plugin has fused some wrongly
+    avoid: Avoid = {}
+    for op in check.wrong:
+        avoid |= {} if op in avoid else bisection.reasons(code, Fault([op], failure))
+    if not avoid and not has_loop:
+        # Each operation is right alone. That settles it, if this run gave the results that the user would get.
+        comparison = Comparison(lambda number: mover.peek(outputs[number]), map(mover.peek, results))
+        del results
+        is_wrong = bool(comparison.unexplained) and has_reference and cpu.is_wrong(inputs, outputs)
+        if not has_reference and comparison.gross > sum(value.size for value in block.outputs) / 2:
+            avoid = history.everything(block, bisection.at_fault(code, failure))
+    if not avoid and is_wrong:  # the plugin has fused some operations wrongly
         avoid = bisection.reasons(code, bisection.narrow(code, list(map(mover.peek, inputs)), failure, _end_results))
-    elif agreement is None and not any(op.blocks for op in block.ops) and _mostly_differ(results, outputs, mover):
-        avoid = history.everything(block, bisection.at_fault(code, failure))
-    else:
-        return {}, agreement.difference if agreement else check.difference
-    assert code.target.store is not None
-    history.convict(code, code.target.store, avoid)
-    history.note_wrong(code.target.store, {op.name for op, reason in avoid.items() if reason.why != Why.FOLLOWS})
-    return avoid, 0.0
+    if avoid and (store := code.target.store):
+        history.convict(code, store, avoid)
+        history.note_wrong(store, {op.name for op, reason in avoid.items() if reason.why != Why.FOLLOWS})
+    return avoid, check.difference
 
 
 def _end_results(code: GpuCode) -> Callable[[Sequence[Any] | None], Failure | None]:
@@ -52,21 +55,8 @@ def _end_results(code: GpuCode) -> Callable[[Sequence[Any] | None], Failure | No
         return lambda _: None
     cpu, on_gpu = CpuSide(code), code.compile(code.lower(), Mover(code.target))
 
-    def test(given: Sequence[Any] | None) -> Failure | None:
-        inputs = [Datum(array.dtype, array) for array in given or ()]
-        arguments = cpu.arguments(inputs)
-        is_wrong = cpu.compare(arguments, on_gpu(inputs), cpu.run(arguments)[0]).is_wrong
-        return Failure(Symptom.WRONG) if is_wrong else None
+    def test(arguments: Sequence[Any] | None) -> Failure | None:
+        inputs = [Datum(array.dtype, array) for array in arguments or ()]
+        return Failure(Symptom.WRONG) if cpu.is_wrong(inputs, on_gpu(inputs)) else None
 
     return test
-
-
-def _mostly_differ(checked: Sequence[Datum], outputs: Sequence[Datum], mover: Mover) -> bool:
-    """Whether the results that the user would get are not those of the run whose operations were checked."""
-    differing = total = 0
-    for first, second in zip(checked, outputs):
-        expected = mover.peek(first)
-        comparison = Comparison(lambda _, datum=second: mover.peek(datum), [expected])  # type: ignore[misc]
-        differing += comparison.visible[0] * (comparison.difference > 0.25)
-        total += expected.size
-    return differing > total / 2

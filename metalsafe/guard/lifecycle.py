@@ -218,10 +218,10 @@ class Lifecycle(abc.ABC):
             with cpu.compiling():
                 from metalsafe.guard import diagnosis
 
-            avoid, difference = diagnosis.faults_in(code, cpu, inputs, outputs(), agreement)
+            avoid, by_operation = diagnosis.faults_in(code, cpu, inputs, outputs(), samples=not agreement)
             if avoid:
                 return self._with_doubt(avoid)
-            extent = f"{extent}, and by operation" if agreement else "sample"
+            extent, difference = (f"{extent}, and by operation", difference) if agreement else ("sample", by_operation)
         self.check_seconds = max(clock.now() - start - runs[0][1] - (cpu.compile_seconds - compiling), 0)
         self._trust(extent, difference, self.check_seconds + cpu.compile_seconds)
         return {}

@@ -1,10 +1,10 @@
 """Runs a GPU program's own operations on the CPU, on the same arguments, for their results and for their time."""
 
 import contextlib
-import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -51,13 +51,9 @@ def faster_side(
         times[loser], runs[loser] = min(times[loser], again[loser]()), runs[loser] + 1
 
 
-@dataclasses.dataclass
-class Agreement:
-    """What the end results tell. If neither flag is set, the operations must be checked one at a time."""
-
+class Agreement(NamedTuple):
     difference: float
-    is_close: bool = False  # they differ little, and by no more than rounding can explain
-    is_wrong: bool = False  # far more of them differ than rounding can explain
+    is_close: bool  # whether the results differ little, and by no more than rounding can explain
 
 
 class CpuSide:
@@ -116,20 +112,24 @@ class CpuSide:
         """It empties `expected`, to free its memory."""
         comparison = Comparison(lambda number: self._mover.peek(outputs[number]), expected)
         expected.clear()
-
-        def noisy(size: float, seed: int) -> list[Any]:
-            return self.run(arguments, np.array(size, np.float32), np.array(seed, np.uint32))[0]
-
-        for run in MILD_NOISE if not comparison.visible.total() else ():
-            before = comparison.unexplained.total()
-            comparison.explain(noisy, [run])
-            if not (left := comparison.unexplained.total()):
-                return Agreement(comparison.difference, is_close=True)
-            if left > max(before / 2, 2):  # chance alone leaves far fewer
+        left = math.inf
+        for noise in MILD_NOISE if not comparison.visible.total() else ():
+            before, left = left, comparison.unexplained.total()
+            if not left or left > max(before / 2, 2):  # chance alone leaves far fewer each time
                 break
-        for run in STRONG_NOISE:
-            comparison.explain(noisy, [run])
+            comparison.explain(functools.partial(self._under_noise, arguments), [noise])
+        return Agreement(comparison.difference, not comparison.unexplained)
+
+    def is_wrong(self, inputs: Sequence[Datum], outputs: Sequence[Datum]) -> bool:
+        """Whether far more elements differ than strong noise can explain."""
+        arguments = self.arguments(inputs)
+        comparison = Comparison(lambda number: self._mover.peek(outputs[number]), self.run(arguments)[0])
+        for noise in STRONG_NOISE:
+            comparison.explain(functools.partial(self._under_noise, arguments), [noise])
             # In a chaotic result some elements stay put by chance, but many more move.
             if all(count <= 4 * (comparison.visible[x] - count) for x, count in comparison.unexplained.items()):
-                return Agreement(comparison.difference)
-        return Agreement(comparison.difference, is_wrong=True)
+                return False
+        return True
+
+    def _under_noise(self, arguments: Sequence[Any], size: float, seed: int) -> list[Any]:
+        return self.run(arguments, np.array(size, np.float32), np.array(seed, np.uint32))[0]
