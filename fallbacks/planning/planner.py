@@ -155,6 +155,8 @@ class Planner:
         block, target = code.block, self.target
         if not (target.is_measured and seconds > LONGEST_CALL) and not any(op.blocks for op in block.ops):
             return None
+        if target.store and target.store.holds("programs") and watch.record_of(code).avoid(block):
+            return None  # version 0.1 stored its verdicts against uncut programs
         from metalsafe.fallbacks.planning.cutting import Cutter, Kind, resumable
 
         def on_gpu(op: Op) -> float:

@@ -1,11 +1,13 @@
 """Whatever fails, be it the plugin's first run, the child or metalsafe itself, the user gets the CPU's result."""
 
+import json
 import subprocess
 
 import pytest
 from forks import Forked
-from support.children import needs_emulator
+from support.children import needs_emulator, python
 
+import metalsafe
 from metalsafe.commands.selftest import command
 
 pytestmark = [pytest.mark.engine, needs_emulator]
@@ -105,6 +107,60 @@ def test_the_first_call_has_the_callers_thread_local_settings(tmp_path):
     assert run(tmp_path, code) == []
 
 
+def test_the_users_own_errors_are_not_blamed_on_the_plugin(tmp_path):
+    code = """
+        def fails(call):
+            try:
+                call()
+            except jax.errors.JaxRuntimeError:
+                return True
+
+        split, misspelt = lambda x: function(metalsafe.on_cpu(jnp.abs)(x)), {"xla_no_such_option": 1}
+        assert all(fails(lambda: jax.jit(f).lower(x).compile(misspelt)) for f in (function, split))
+        assert jax.jit(split).lower(x).compile({"xla_embed_ir_in_executable": True})(x).shape == (4, 4)
+        with jax.transfer_guard("disallow"):
+            assert fails(lambda: jax.jit(function)(x))
+        tell(jax.jit(function)(x))
+    """
+    assert run(tmp_path, code) == []
+    assert not any(json.loads(path.read_text())["faults"] for path in tmp_path.glob("store/**/history/*"))
+
+
+def test_gpu_work_at_exit_is_checked_and_raises_nothing(tmp_path):
+    code = f"""from metalsafe.emulator import device; device.install(depth="nothing")
+import atexit
+if True:{START}
+atexit.register(lambda: print(metalsafe.stats()["checks"][-1]["state"]))
+atexit.register(lambda: tell([jax.jit(function)(x) for _ in range(3)]))
+jax.jit(jnp.cos)(x)"""
+    done = python("-c", code, cwd=tmp_path, METALSAFE="1", METALSAFE_PLACEMENT="gpu")
+    assert (done.stdout.split(), done.stderr) == (["[true,", "[]]", "trusted"], "")
+
+
+def test_after_a_crash_a_new_program_uses_the_cpu_if_the_child_cannot_start(tmp_path):
+    code = """
+        from metalsafe.guard import after_crash
+        from metalsafe.system.store import open_store
+
+        after_crash.begin(open_store("jax-metal", metalsafe.settings.current()))
+        sys.executable = "/no/such/python"
+        tell(jax.jit(function)(x))
+    """
+    (reason,) = run(tmp_path, code)
+    assert "cannot be tried in a child process" in reason
+
+
+def test_a_failure_of_the_engine_comes_with_its_traceback(monkeypatch):
+    monkeypatch.setattr("metalsafe.fallbacks.planning.candidates.repair", lambda *_: [][0])
+    monkeypatch.setattr("metalsafe.reports.stats._fallbacks", {})
+    with pytest.warns(metalsafe.FallbackWarning, match="bug in metalsafe") as caught:
+        assert metalsafe.jit(lambda x: x + 1)(1) == 2
+    (row,) = metalsafe.stats()["fallbacks"]
+    assert "[][0]" in caught[0].message.traceback == row["traceback"] in str(metalsafe.summary())
+    assert "IndexError" in metalsafe.summary()._repr_html_()
+    monkeypatch.undo()
+
+
 def test_probe_uses_the_cpu_if_the_child_cannot_start(tmp_path):
     code = """
         sys.executable = "/no/such/python"
@@ -149,6 +205,7 @@ def test_a_child_that_the_system_kills_convicts_nobody(tmp_path, kills):
 
 
 SPLIT = "lambda x: jnp.sin(x @ metalsafe.on_cpu(jnp.abs)(x))"
+LOOP = "lambda x: jax.lax.while_loop(lambda y: y[0, 0] == 0, function, x)"
 REFUSED = {"faults": {"mps.sin": "reject"}}
 REFUSED_LATE = {"faults": {"mps.sin": "reject_running"}}
 
@@ -170,6 +227,7 @@ REFUSED_LATE = {"faults": {"mps.sin": "reject_running"}}
         ("backend.lowering:GpuCode.lower", SPLIT, {}),
         ("backend.lowering:GpuCode.lower", SPLIT, {"METALSAFE_GUARD": "off"}),
         ("fallbacks.running.steps:lower_for_cpu", SPLIT, {}),
+        ("fallbacks.planning.planner:Planner.plan", LOOP, REFUSED_LATE),
     ],
 )
 def test_a_failure_of_the_engine_asks_for_a_report(tmp_path, broken, function, options):

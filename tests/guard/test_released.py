@@ -1,4 +1,4 @@
-"""What the first release wrote still opens, and what is written today keeps its fields. See tests/released/."""
+"""What the releases wrote still opens, and what is written today keeps its fields. See tests/released/."""
 
 import json
 import shutil
@@ -11,24 +11,35 @@ from forks import Forked
 from support.children import metalsafe_command, needs_emulator
 
 from metalsafe.backend import findings
-from metalsafe.guard import crash_marks, verdicts
+from metalsafe.bridge import trial
+from metalsafe.fallbacks.running import measured_rates
+from metalsafe.guard import after_crash, crash_marks, migration
 from metalsafe.system.store import Store
 
 RELEASED = Path(__file__).parents[1] / "released"
 needs_its_jax = pytest.mark.skipif(jax.__version__ != "0.4.34", reason="a store belongs to one JAX")
 
 
+def unpacked(release, folder):
+    shutil.unpack_archive(release / "store.zip", folder / "store")
+    (inner,) = folder.glob("store/*/*")
+    return Store(inner)
+
+
 @pytest.fixture
 def store(tmp_path):
-    shutil.unpack_archive(RELEASED / "store.zip", tmp_path / "store")
-    (folder,) = tmp_path.glob("store/*/*")
-    return Store(folder)
+    return unpacked(RELEASED, tmp_path)
 
 
-def moved(folder, *names, after="", **options):
-    """For each program, the operations on the CPU and why. The script checks the values."""
-    source = (RELEASED / "programs.py").read_text().replace("sys.argv[1:]", repr(names)) + after
-    done = Forked(folder, source, METALSAFE_PLACEMENT="gpu", **options).wait()
+@pytest.fixture
+def second_store(tmp_path):
+    return unpacked(RELEASED / "second", tmp_path)
+
+
+def moved(folder, *names, release=RELEASED, after="", **options):
+    """What that release's script prints of these programs. The script checks the values."""
+    source = (release / "programs.py").read_text().replace("sys.argv[1:]", repr(names)) + after
+    done = Forked(folder, source, **{"METALSAFE_PLACEMENT": "gpu"} | options).wait()
     assert done.returncode == 0 and "goes on without" not in done.stderr, done.stderr
     return done.result
 
@@ -36,10 +47,9 @@ def moved(folder, *names, after="", **options):
 def test_every_record_of_the_store_opens(store):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        loaded = [verdicts.load(store, path.stem) for path in store.folder.glob("programs/*")]
+        loaded = [store.read("programs", path.stem, migration.verdict) for path in store.folder.glob("programs/*")]
         found, (death,) = findings.load(store), crash_marks.deaths(store)
-    kinds = sorted("died" if x.died else "fault" if x.faults else "sound" if x.compared else "?" for x in loaded)
-    assert kinds == ["died"] * 3 + ["fault"] * 2 + ["sound"] * 2
+    assert sorted(map(list, loaded)) == [[]] * 2 + [["died"]] * 3 + [["faults"]] * 2
     assert (found.failed_rules, found.defects) == ({"count_bits_in_parallel"}, {"no_population_count"})
     assert (death.activity, death.ending.value) == ("compile", "unknown")
 
@@ -61,6 +71,37 @@ def test_its_dead_mark_is_routed_round(tmp_path, store):
     (store.folder / "machine" / "crashed.json").unlink()  # so that the mark alone must do it
     ((operation, reason),) = moved(tmp_path, "marked", faults={"mps.exponent": "abort"})["marked"]
     assert operation == "exp" and "crashed" in reason
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_record_of_the_second_store_opens(second_store):
+    def read(kind, parse, name="*"):
+        return [second_store.read(kind, path.stem, parse) for path in second_store.folder.glob(f"{kind}/{name}.json")]
+
+    assert sorted([*x.get("faults", ())] for x in read("programs", migration.verdict)) == [[], [1], [4]]
+    assert read("suspects", migration.suspicion) == [{"activity": "compile", "ending": "crash"}]
+    assert [sorted(x, key=x.get) for x in read("choices", migration.times)] == [["CPU", "GPU"]]
+    assert [round(x["gpu_call"], 3) for x in read("machine", measured_rates._parse, "rates")] == [0.004]
+    assert [x.programs_left for x in read("machine", after_crash._parse, "crashed")] == [19]
+    assert read("bridge", trial._parse) == [trial.Verdict(None)]
+
+
+@needs_emulator
+@needs_its_jax
+def test_the_second_stores_verdicts_and_suspect_are_found(tmp_path, second_store):
+    (second_store.folder / "machine" / "crashed.json").unlink()  # so that the suspect's record alone must do it
+    names = "refused", "refused_loop", "suspect", "sound"
+    found = moved(tmp_path, *names, release=RELEASED / "second", faults={"mps.exponent": "abort"})
+    assert [found[name][1] for name in names] == [["sin"], ["sin"], ["exp"], []]
+
+
+@needs_emulator
+@needs_its_jax
+def test_the_second_stores_rates_and_choice_hold(tmp_path, second_store):
+    """Nothing is compiled for the GPU, neither to measure it nor for a paired call."""
+    after = "from metalsafe.emulator import device\nprint(json.dumps([x.platform for x in device.compilations]))"
+    options = {"release": RELEASED / "second", "after": after, "METALSAFE_PLACEMENT": "fastest"}
+    assert set(moved(tmp_path, "timed", **options)) == {"cpu"}
 
 
 def fields(data, path=""):

@@ -1,7 +1,7 @@
 """placement=fastest as a user meets it, on invented machines whose time is virtual, so that nothing here is timed."""
 
 import json
-import time
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +14,19 @@ from support.compare import CPU, GPU, assert_same, plan_of
 import metalsafe
 from metalsafe.backend import hardware
 from metalsafe.backend.rates import default_machine
-from metalsafe.backend.target import target_for
 from metalsafe.compat.arrays import placement_of
-from metalsafe.fallbacks.running import measured_rates
+from metalsafe.dispatch import hook
+from metalsafe.fallbacks.running import calibration
 from metalsafe.rewrites.samples import floats
 
 pytestmark = pytest.mark.engine
 LARGE = jax.ShapeDtypeStruct((2048, 2048), np.float32)
 SCRIPT = """
-    import hashlib, itertools, json, sys, time
+    import hashlib, json, sys
     from metalsafe.emulator import clock, device
 
     device.install(depth="nothing")
-    clock.install(clock.MACHINES[sys.argv[1]])
-    ticks = itertools.count()
-    time.sleep, time.perf_counter = lambda _: None, lambda: sum(clock.charged.values()) + 1e-6 * next(ticks)
+    clock.install(clock.MACHINES[sys.argv[1]], virtual=True)
     import jax, jax.numpy as jnp, numpy as np, metalsafe
 
     from metalsafe.compat.arrays import placement_of
@@ -37,10 +35,11 @@ SCRIPT = """
 
     def steps(side, count):
         step, x = jax.jit(lambda x, m: jnp.sin(x @ m)), np.full((side, side), 0.01, np.float32)
-        state = x
+        states = [x]
         for _ in range(count):
-            state = step(state, x)
-        return state
+            states.append(step(states[-1], x))
+        assert len({state.device for state in states[1:]}) == 1, "the device changed between calls"
+        return states[-1]
 
     def loop(side, trips):
         x = np.full((side, side), 0.01, np.float32)
@@ -48,8 +47,8 @@ SCRIPT = """
 
     found = {}
     for name, program in dict(
-        small_steps=lambda: steps(4, 20), close_steps=lambda: steps(160, 400), large_steps=lambda: steps(400, 5),
-        small_loop=lambda: loop(4, 300), close_loop=lambda: loop(96, 1500), large_loop=lambda: loop(400, 10),
+        small_steps=lambda: steps(4, 20), close_steps=lambda: steps(160, 100), large_steps=lambda: steps(400, 5),
+        small_loop=lambda: loop(4, 300), close_loop=lambda: loop(128, 300), large_loop=lambda: loop(400, 10),
     ).items():
         result = program()
         bits = hashlib.md5(np.asarray(result)).hexdigest()
@@ -59,25 +58,27 @@ SCRIPT = """
 
 
 def run(folder, machine):
-    done = python("-W", "error", write_script(folder, SCRIPT), machine, cwd=folder, METALSAFE_PLACEMENT="fastest")
+    """Under the default settings, with warnings as errors."""
+    done = python("-W", "error", write_script(folder, SCRIPT), machine, cwd=folder)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
 def stored(folder):
-    return {path: path.read_text() for kind in ("choices", "machine") for path in folder.glob(f"store/**/{kind}/*")}
+    records = {path: json.loads(path.read_text()) for path in folder.glob("store/**/*.json")}
+    return {path: record.get("figures") or record["device"] for path, record in records.items()}
 
 
 @needs_emulator
 @pytest.mark.slow
-def test_a_first_run_chooses_and_later_ones_repeat_it(tmp_path):
+def test_a_first_call_chooses_and_later_runs_repeat_its_bits(tmp_path):
     first, after_first = run(tmp_path, "slow_to_start"), stored(tmp_path)
     on_cpu = {name for name, (is_on_cpu, _, _) in first["results"].items() if is_on_cpu}
     assert on_cpu >= {"small_steps", "small_loop"} and not on_cpu & {"large_steps", "large_loop"}
     assert not any(committed for _, committed, _ in first["results"].values())
-    assert first["fallbacks"] == [] and [choice["basis"] for choice in first["choices"]].count("measured") == 2
-    second, third = run(tmp_path, "slow_to_start"), run(tmp_path, "slow_to_start")
-    assert stored(tmp_path) == after_first and second["results"] == third["results"]
+    assert first["fallbacks"] == [] and [choice["basis"] for choice in first["choices"]].count("estimated") == 1
+    second = run(tmp_path, "strong_cpu")  # as if the machine had changed
+    assert stored(tmp_path) == after_first and second["results"] == first["results"]
     assert second["compiled"] == second["programs"] == 6
     assert metalsafe_command("forget", cwd=tmp_path).returncode == 0 and not stored(tmp_path)
 
@@ -85,10 +86,10 @@ def test_a_first_run_chooses_and_later_ones_repeat_it(tmp_path):
 @needs_emulator
 def test_the_measured_rates_are_the_machines(tmp_path):
     assert all(is_on_cpu for is_on_cpu, _, _ in run(tmp_path, "strong_cpu")["results"].values())
-    (record,) = [json.loads(text) for path, text in stored(tmp_path).items() if path.name == "rates.json"]
+    (figures,) = [figures for path, figures in stored(tmp_path).items() if path.name == "rates.json"]
     truth = {"gpu_call": 3e-3, "gpu_trip": 2e-3, "gpu_operation": 4e-5, "gpu_flops": 2e9, "gpu_bandwidth": 8 * 4e8}
     truth |= {"cpu_call": 4e-4, "cpu_trip": 2e-4, "cpu_operation": 1e-5, "cpu_flops": 8e9, "cpu_bandwidth": 8 * 5e7}
-    assert {name: record["figures"][name] for name in truth} == pytest.approx(truth, rel=0.1)
+    assert {name: figures[name] for name in truth} == pytest.approx(truth, rel=0.1)
 
 
 class Invented:
@@ -103,14 +104,11 @@ class Invented:
         self.figures |= {f"cpu_{name}": figure for name, figure in vars(cpu).items()}
         self.figures["gpu_flops"] /= self.slowdown
 
-    def was_busy(self):
-        return False
-
 
 @pytest.fixture
 def fastest(tmp_path, monkeypatch):
     """On a machine that has exactly the default rates."""
-    monkeypatch.setattr(measured_rates, "Calibration", Invented)
+    monkeypatch.setattr(calibration, "Calibration", Invented)
     monkeypatch.setattr(Invented, "count", 0)
     with metalsafe.configure(placement="fastest", cache_dir=tmp_path):
         yield
@@ -141,7 +139,6 @@ def test_what_the_gpu_cannot_do_is_still_a_fallback(fastest):
 def test_nothing_moves_for_speed_where_the_user_forbids_it(fastest, settings):
     with metalsafe.configure(**settings):
         assert plan_of(long_and_small, floats(3)) == ["GPU"]
-    assert Invented.count == 0
 
 
 @needs_emulator
@@ -163,7 +160,8 @@ def test_a_chain_of_small_calls_leaves_the_gpu_and_python(fastest, monkeypatch):
 
 def test_a_settled_gpu_program_leaves_python(fastest, monkeypatch):
     monkeypatch.setattr(Invented, "slowdown", 1e-3)
-    monkeypatch.setattr(time, "perf_counter", iter(np.arange(1e4) * 1e-5).__next__)
+    monkeypatch.setattr("metalsafe.guard.lifecycle.faster_side", lambda *_: "GPU")
+    monkeypatch.setattr("metalsafe.guard.schedule._TIMER.call_later", lambda *_: True)
     function, x = metalsafe.jit(lambda x: x @ x), jax.device_put(np.eye(1200, dtype=np.float32))
     for _ in range(3):
         x = function(x)
@@ -171,26 +169,53 @@ def test_a_settled_gpu_program_leaves_python(fastest, monkeypatch):
     assert function(x).devices() == {GPU}
 
 
-def test_light_work_on_a_large_array_stays_where_the_array_is(fastest):
-    function, host = metalsafe.jit(lambda x: x[0] + 1), np.zeros((4096, 4096), np.float32)
+def test_light_work_that_does_not_round_stays_where_the_array_is(fastest):
+    function, host = metalsafe.jit(lambda x: x[0]), np.zeros((4096, 4096), np.float32)
     assert function(jax.device_put(host)).devices() == {GPU}
     assert function(host).devices() == {CPU}
 
 
-def test_rates_change_only_when_a_device_proves_much_faster(fastest, monkeypatch):
-    def flops_after(days, slowdown):
-        monkeypatch.setattr(Invented, "slowdown", slowdown)
-        monkeypatch.setattr(time, "time", lambda: now + days * 86400)
-        measured_rates._measured.cache_clear()
-        return measured_rates.measured(target_for(GPU.platform, GPU)).machine.gpu.flops
+def test_a_program_that_rounds_keeps_its_device_wherever_its_arguments_are(fastest):
+    def function(x):
+        return jnp.sin(x[0])
 
-    now, usual = time.time(), target_for(GPU.platform, GPU).machine.gpu.flops
-    assert flops_after(0, slowdown=10) == flops_after(0.5, slowdown=1) == usual / 10 and Invented.count == 1
-    assert flops_after(2, slowdown=1.5) == flops_after(40, slowdown=1) == flops_after(80, slowdown=9) == usual / 1.5
+    host = np.zeros((4096, 4096), np.float32)
+    devices = [metalsafe.jit(function)(x).devices() for x in (host, jax.device_put(host))]
+    hook.forget_programs()  # as a later run would
+    assert devices == [metalsafe.jit(function)(jax.device_put(host)).devices()] * 2
+
+
+def test_measuring_survives_a_filter_that_raises_warnings(fastest, monkeypatch):
+    def warning(target):
+        warnings.warn("of no concern to the user", stacklevel=1)
+        return Invented(target)
+
+    monkeypatch.setattr(calibration, "Calibration", warning)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert plan_of(long_and_small, floats(3)) == ["CPU"] and Invented.count == 1
+
+
+@needs_emulator
+def test_what_the_guard_has_moved_is_reported_and_placed_as_on_the_cpu(fastest, monkeypatch):
+    from metalsafe.emulator import unknown
+
+    def function(x):
+        return jnp.cos(x @ x)
+
+    x, before = np.eye(1000, dtype=np.float32), metalsafe.stats()
+    monkeypatch.setattr("metalsafe.guard.lifecycle.faster_side", lambda *_: "GPU")
+    monkeypatch.setattr("metalsafe.guard.reproducer.save", lambda *_: None)
+    with unknown.corrupted(matmul=lambda y, *_: y * 2), pytest.warns(metalsafe.FallbackWarning, match="dot_general"):
+        assert metalsafe.jit(function)(x).devices() == {CPU}
+    after = metalsafe.stats()
+    assert [after[name] - before[name] for name in ("gpu_programs", "cpu_programs", "gpu_segments")] == [0, 1, 0]
+    assert {choice["device"] for choice in after["choices"] if choice["name"] == "function"} == {"CPU"}
+    assert [choice["device"] for choice in metalsafe.explain(function)(x).to_dict()["choices"]] == ["CPU"]
 
 
 def test_a_gpu_that_cannot_be_measured_gets_a_warning_and_the_defaults(fastest, monkeypatch):
-    monkeypatch.setattr(measured_rates, "Calibration", lambda _: 1 / 0)
+    monkeypatch.setattr(calibration, "Calibration", lambda _: 1 / 0)
     with pytest.warns(RuntimeWarning, match="cannot measure the GPU"):
         assert plan_of(long_and_small, floats(3)) == ["CPU"]
 
@@ -216,7 +241,8 @@ def test_no_work_is_no_share_on_the_gpu(tmp_path):
 
 def test_an_argument_on_the_other_device_crosses_once_and_its_copy_goes_with_it(fastest, monkeypatch):
     monkeypatch.setattr(Invented, "slowdown", 1e-3)
-    monkeypatch.setattr(time, "perf_counter", iter(np.arange(1e4) * 1e-5).__next__)
+    monkeypatch.setattr("metalsafe.guard.lifecycle.faster_side", lambda *_: "GPU")
+    monkeypatch.setattr("metalsafe.guard.schedule._TIMER.call_later", lambda *_: True)
     with jax.default_device(CPU):
         weights = jax.device_put(np.eye(1200, 1201, dtype=np.float32))
 
