@@ -12,6 +12,7 @@ import numpy as np
 
 from metalsafe import settings
 from metalsafe.compat import marks
+from metalsafe.compat.arrays import arguments_of
 from metalsafe.compat.names import MISSING, default_device
 from metalsafe.dispatch import hook
 from metalsafe.system.plugins import APPLE_PLATFORMS
@@ -151,7 +152,8 @@ def explain(fun: Callable[..., Any], **options: Any) -> Callable[..., "Report"]:
         )
         device = default_device()
         gpu = device if device.platform in APPLE_PLATFORMS else None
-        return routing.report_for(jitted.trace(*arguments, **named).jaxpr, marks.unmarked(_name(fun)), gpu)
+        traced = jitted.trace(*arguments, **named)
+        return routing.report_for(traced.jaxpr, marks.unmarked(_name(fun)), gpu, arguments_of(traced))
 
     return explained
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from metalsafe.backend import costs
+from metalsafe.compat.arrays import SMALL_BYTES
 from metalsafe.fallbacks.planning.candidates import Candidates
 from metalsafe.guard import history
 from metalsafe.ir.digest import digest
@@ -12,7 +13,14 @@ from metalsafe.reports.choices import CPU, GPU, Side
 
 DOUBT = 2.0  # the factor by which estimated work may be off
 LEAST_BYTES = 1 << 14  # a smaller argument crosses in no time
+HOST = "host"  # the place of a NumPy array
 Places = Sequence[Side | None]  # where each argument is, if that is known
+
+
+def elsewhere(ways: Candidates, side: Side, places: Places) -> list[int]:
+    """The positions of the arguments that this side must copy from the other device."""
+    needs = zip(ways.needs[side], ((CPU, HOST), (GPU,)))
+    return [index for needed, others in needs for index in needed if index < len(places) and places[index] in others]
 
 
 class Chooser:
@@ -53,11 +61,13 @@ class Chooser:
     @functools.cached_property
     def follows_arguments(self) -> bool:
         count = len(self._ways.block.inputs)
-        return len({self._by_estimate([place] * count) for place in (CPU, GPU, None)}) > 1 if self._sizes else False
+        return bool(self._sizes) and len({self._by_estimate([x] * count) for x in (CPU, GPU, HOST, None)}) > 1
 
     def _by_estimate(self, places: Places) -> Side:
         ways, seconds = self._ways, self.seconds(places)
         best = min(seconds, key=seconds.__getitem__)
+        if self.is_exact and GPU in seconds and self._makes_large_array(places):
+            return GPU
         # Only a program that is all on the GPU can lose to the CPU later, and be none the worse for having tried.
         if best != CPU or self.is_exact or GPU not in seconds or block_calls(ways.block):
             return best
@@ -67,9 +77,14 @@ class Chooser:
             is_clear = cpu * DOUBT <= gpu / DOUBT
         return CPU if is_clear else GPU
 
+    def _makes_large_array(self, places: Places) -> bool:
+        """A new large array, such as a weight being loaded, starts on the GPU, where its users are likely to run."""
+        block = self._ways.block
+        resident = sum(value.nbytes for value, place in zip(block.inputs, places) if place in (CPU, GPU))
+        return resident <= SMALL_BYTES < max((value.nbytes for value in block.outputs), default=0)
+
     def _fetching(self, side: Side, places: Places) -> float:
         if not self._sizes:
             return 0.0
-        elsewhere = zip(self._ways.needs[side], (CPU, GPU))
-        wanted = [i for needed, other in elsewhere for i in needed if i < len(places) and places[i] == other]
+        wanted = elsewhere(self._ways, side, places)
         return sum(self._sizes.get(index, 0) for index in wanted) / self._ways.target.machine.transfer_bandwidth

@@ -5,9 +5,20 @@ import os
 from metalsafe.backend.costs import VIEWS
 from metalsafe.ir.nodes import Block, Value
 
+GPU_SHARE = 2 / 3  # of the machine's memory. It is a cautious guess at what macOS lets the GPU use.
+
 
 def installed_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def gpu_bytes() -> int:
+    return int(GPU_SHARE * installed_bytes())
+
+
+def needed_bytes(block: Block) -> int:
+    """The estimated peak of a call, with its arguments."""
+    return sum(value.nbytes for value in block.inputs) + peak_bytes(block)
 
 
 def last_uses(block: Block) -> dict[Value, int]:

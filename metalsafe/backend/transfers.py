@@ -1,20 +1,26 @@
 """Holds an array while a plan runs, and moves it to each device at most once."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from metalsafe.backend.copies import Copy, copy_of
 from metalsafe.backend.target import Target
 from metalsafe.compat.arrays import put, relabel, whole_on
+from metalsafe.compat.names import ArrayImpl
 from metalsafe.reports.counters import COUNTERS
 from metalsafe.rewrites.repair import carriers_of, part_dtypes
+
+_TINY = 1024  # elements
 
 
 def fetch(array: Any) -> Any:
     """An array as NumPy's. The user's transfer guard is for the user's own transfers."""
+    if type(array) is ArrayImpl and array.size > _TINY and len(whole_on(array)) == 1:
+        array = relabel(array, array.aval, array.sharding, False)  # JAX keeps what it fetches for as long as this lives
     if not jax.config.jax_transfer_guard_device_to_host:
         return np.asarray(array)
     with jax.transfer_guard_device_to_host("allow"):
@@ -29,7 +35,7 @@ def _put(host: Any, device: Any) -> Any:
 
 
 class Datum:
-    __slots__ = ("borrowed", "cpu", "dtype", "gpu", "host")
+    __slots__ = ("borrowed", "copy", "cpu", "dtype", "gpu", "host")
 
     def __init__(
         self, dtype: Any, host: Any = None, cpu: Any = None, gpu: Sequence[Any] | None = None, borrowed: bool = False
@@ -37,6 +43,7 @@ class Datum:
         self.dtype = dtype
         self.host, self.cpu, self.gpu = host, cpu, gpu  # a NumPy array, a JAX array, and the parts as JAX arrays
         self.borrowed = borrowed  # someone else has these buffers too, so a result must be a copy
+        self.copy: Copy | None = None  # the shared one, once a borrowed array has crossed
 
     def block_until_ready(self) -> "Datum":
         """`jax.block_until_ready` calls this."""
@@ -91,21 +98,35 @@ class Mover:
         """As `to_host`, but no copy is kept, in the datum or by JAX, and it counts as no crossing."""
         if datum.host is not None:
             return datum.host
-        arrays = datum.gpu if datum.cpu is None else [datum.cpu]
-        parts = [fetch(relabel(x, x.aval, x.sharding, False)) for x in arrays or ()]
+        parts = list(map(fetch, (datum.gpu or ()) if datum.cpu is None else [datum.cpu]))
         return parts[0] if datum.cpu is not None or self.is_plain(datum.dtype) else self.join(parts, datum.dtype)
 
     def to_cpu(self, datum: Datum) -> Any:
         if datum.cpu is None:
-            datum.cpu = _put(self.to_host(datum), self.cpu)
+            original = datum.gpu[0] if datum.borrowed and datum.gpu and self.is_plain(datum.dtype) else None
+            (datum.cpu,) = self._crossed(datum, original, self._on_cpu)
         return datum.cpu
 
     def to_gpu(self, datum: Datum) -> Sequence[Any]:
         if datum.gpu is None:
-            host = self.to_host(datum)
-            datum.gpu = [_put(part, self.gpu) for part in self.split(host)]
-            COUNTERS.crossed(host.nbytes)
+            datum.gpu = self._crossed(datum, datum.cpu if datum.borrowed else None, self._on_gpu)
         return datum.gpu
+
+    def _crossed(self, datum: Datum, original: Any, cross: Callable[[Any], list[Any]]) -> Sequence[Any]:
+        """`original` is the array that someone else has too, and whose copy may be there already."""
+        if original is None:
+            return cross(self.to_host(datum))
+        datum.copy = copy = copy_of(original)
+        if (parts := copy.kept()) is None:
+            parts = copy.parts = cross(self.to_host(datum))
+        return parts
+
+    def _on_cpu(self, host: Any) -> list[Any]:
+        return [_put(host, self.cpu)]
+
+    def _on_gpu(self, host: Any) -> list[Any]:
+        COUNTERS.crossed(host.nbytes)
+        return [_put(part, self.gpu) for part in self.split(host)]
 
     def split(self, host: Any) -> list[Any]:
         """The NumPy arrays that a GPU program takes for this one."""
@@ -135,7 +156,9 @@ class Mover:
         """An uncommitted array on the device, which shares its buffer with no other."""
         if datum.borrowed:
             return _put(self.to_host(datum).copy(), device)
-        datum.borrowed = True
         if device is self.cpu:
-            return self.to_cpu(datum)
-        return self.to_gpu(datum)[0] if self.is_plain(datum.dtype) else _put(self.to_host(datum), device)
+            array = self.to_cpu(datum)
+        else:
+            array = self.to_gpu(datum)[0] if self.is_plain(datum.dtype) else _put(self.to_host(datum), device)
+        datum.borrowed = True
+        return array

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 import _metalsafe_boot
+from metalsafe.compat.arrays import unnamed_sharding
 from metalsafe.compat.patches import Patch, replace
 from metalsafe.system.plugins import APPLE_PLATFORMS
 
@@ -67,6 +68,11 @@ def _chex_count(count: Function, devtype: str, backend: str | None = None) -> in
     return count(devtype, backend or "cpu")
 
 
+def _stored_sharding(find: Function, stored: Any) -> Any:
+    is_cpu = stored.device_str in ("cpu:0", "TFRT_CPU_0")
+    return unnamed_sharding(jax.local_devices(backend="cpu")[0]) if is_cpu else find(stored)
+
+
 def _export_for_cpu(start: Function, /, *arguments: Any, **named: Any) -> None:
     key = "native_serialization_platforms"
     start(*arguments, **named | {key: named.get(key) or ("cpu",)})
@@ -116,6 +122,11 @@ ADAPTERS = (
         "orbax.checkpoint._src.multihost.multislice:get_device_memory",
         _as_on_cpu,
         "Tells Orbax the machine's memory, which the GPU shares, where it would refuse the device.",
+    ),
+    Adapter(
+        "orbax.checkpoint._src.metadata.sharding:SingleDeviceShardingMetadata to_jax_sharding",
+        _stored_sharding,
+        "Lets Orbax restore, with no target, an array that was saved from the CPU. It looks only at `jax.devices()`.",
     ),
     Adapter(
         "scico.linop.xray.astra:XRayTransform2D __init__",

@@ -10,13 +10,35 @@ from metalsafe.compat import names
 from metalsafe.compat.jaxprs import array_type
 from metalsafe.compat.names import ArrayImpl
 
+SMALL_BYTES = 1 << 20  # where speed decides, a new array up to this size starts on the CPU, and a larger one on the GPU
 _Layout = names.find("layout:DeviceLocalLayout", "layout:Layout", takes="_ _")
 _physical = names.find("core:physical_aval", takes="_")
+_unnamed: set[int] = set()  # by id, since they equal other shardings
 
 
 @functools.cache
 def sharding_of(device: Any) -> Any:
     return names.SingleDeviceSharding(device)
+
+
+@functools.cache
+def unnamed_sharding(cpu: Any) -> Any:
+    """That of an array which metalsafe chose to keep on the CPU. Whoever uses it again names no device by that.
+
+    To JAX it equals the CPU's own sharding. Its hash differs, so that JAX's caches never give one for the other.
+    """
+    sharding = names.SingleDeviceSharding(cpu)
+    sharding._hash = ~hash(sharding)
+    _unnamed.add(id(sharding))
+    return sharding
+
+
+def is_unnamed(sharding: Any) -> bool:
+    return id(sharding) in _unnamed
+
+
+def is_on_one_cpu(sharding: Any) -> bool:
+    return is_of_one_device(sharding) and sharding._device.platform == "cpu"
 
 
 def is_of_one_device(sharding: Any) -> bool:
@@ -53,13 +75,20 @@ def in_rows(avals: Sequence[Any]) -> list[Any]:
 def placement_of(argument: Any) -> tuple[Any, bool]:
     """The sharding of an argument of the lowering hook, or None, and whether it is committed there."""
     sharding = getattr(argument, "sharding", None)
-    if sharding is None:
-        return None, False
+    if sharding is None or id(sharding) in _unnamed:
+        return sharding, False
     return sharding, argument.committed if type(argument) is names.MetaTy else getattr(argument, "_committed", True)
 
 
+def arguments_of(traced: Any) -> Sequence[Any]:
+    """Those that the lowering hook would get for the result of `.trace()`."""
+    return getattr(traced, "_meta_tys_flat", None) or getattr(traced, "_args_flat", None) or ()
+
+
 def devices_of(holder: Any) -> tuple[Any, ...]:
-    """The devices of a sharding, a mesh or a resource environment. Abstract and unspecified ones have none."""
+    """The devices that a sharding, a mesh or a resource environment names. Abstract and unspecified ones name none."""
+    if id(holder) in _unnamed:
+        return ()
     holder = getattr(holder, "physical_mesh", holder)
     if isinstance(holder, jax.sharding.Mesh):
         return () if holder.empty else tuple(holder.devices.flat)

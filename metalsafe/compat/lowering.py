@@ -1,17 +1,19 @@
 """JAX's own lowering, compiling and running of a program."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from metalsafe.compat import names, provenance
-from metalsafe.compat.arrays import put, sharding_of
+from metalsafe.compat.arrays import put, sharding_of, unnamed_sharding
 from metalsafe.compat.jaxprs import plain_tracing
 from metalsafe.compat.names import UNSPECIFIED, parameter_names
 from metalsafe.system.plugins import JAX_METAL
+
+_results_handler = names.find("interpreters.pxla:global_avals_to_results_handler", takes="_ _ _")
 
 
 def lower_with(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any:
@@ -63,6 +65,19 @@ def can_donate(platform: str) -> bool:
 def constant_arguments(lowering: Any) -> Sequence[Any]:
     """Later JAX passes some constants to an executable, before its arguments."""
     return getattr(lowering, "const_args", ())
+
+
+def used_arguments(executable: Any) -> Collection[int]:
+    return executable._kept_var_idx
+
+
+def give_unnamed_results(executable: Any, cpu: Any) -> None:
+    """Marks the results of a CPU program as being there by metalsafe's choice, unless it commits them."""
+    loaded, unnamed = executable._unloaded_executable, unnamed_sharding(cpu)
+    if not loaded.committed:
+        executable._in_shardings = [unnamed] * len(executable._in_shardings)
+        executable._out_shardings = [unnamed] * len(executable._out_shardings)
+        executable.unsafe_call.out_handler = _results_handler(executable.out_avals, executable._out_shardings, False)
 
 
 def runner(lowering: Any, executable: Any) -> Callable[..., Sequence[Any]]:

@@ -28,7 +28,7 @@ def find(*spellings: str, takes: str | None = None, optional: bool = False, pack
     for spelling in spellings:
         module, _, path = spelling.partition(":")
         with contextlib.suppress(ImportError, AttributeError):
-            found = functools.reduce(getattr, path.split(), importlib.import_module(f"{package}.{module}"))
+            found = functools.reduce(getattr, path.split(), importlib.import_module(f"{package}.{module}".rstrip(".")))
             if takes is not None and not _accepts(found, takes.split()):
                 MISSING.append(f"the parameters of {_dotted(package, spelling)}")
             return found

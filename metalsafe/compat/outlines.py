@@ -24,6 +24,11 @@ def without_data(argument: Any, aval: Any) -> Any:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding) if committed else object()
 
 
+def uncommitted(argument: Any) -> Any:
+    """An argument of the lowering hook that is free to go to any device."""
+    return names.MetaTy(argument.aval, None, None, False, False) if type(argument) is names.MetaTy else object()
+
+
 def embedding_constants(options: dict[str, Any]) -> dict[str, Any]:
     """Later JAX makes arguments of some constants. Programs that stand in for each other must take the same ones."""
     parameters = options["lowering_parameters"]

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from metalsafe.compat import backends, bridging, compilation_cache, fast_path, names, pmaps, wrappers
+from metalsafe.compat import backends, bridging, compilation_cache, fast_path, names, one_device, pmaps, wrappers
 from metalsafe.compat.provenance import Origin
 
 
@@ -139,6 +139,58 @@ PATCHES = {
         "Keeps an array of a type that the GPU lacks on the CPU.",
         takes="_ device ...",
     ),
+    "array_device": Patch(
+        "array:ArrayImpl device",
+        one_device.device,
+        "Gives the default device for an array that metalsafe chose to keep on the CPU, so that using it pins nothing.",
+    ),
+    "array_deleted": Patch(
+        "array:ArrayImpl delete",
+        one_device.telling,
+        "Frees an array's copy on the other device with it.",
+        takes="_",
+    ),
+    "array_replaced": Patch(
+        "array:ArrayImpl _replace_with",
+        one_device.telling,
+        "Frees it too when a reference gets a new value.",
+        optional=True,
+    ),
+    "array_from_shards": Patch(
+        ":make_array_from_single_device_arrays",
+        one_device.from_shards,
+        "Takes the one shard of an array from either device.",
+        package="jax",
+    ),
+    "array_from_callback": Patch(
+        ":make_array_from_callback",
+        one_device.from_callback,
+        "Does not commit an array to the CPU for having the sharding of one that metalsafe kept there.",
+        package="jax",
+    ),
+    "filled_array": Patch(
+        "array:make_array_from_callback",
+        one_device.from_callback,
+        "The same, where JAX calls it for `jnp.zeros` and its like.",
+        takes="_ _ ...",
+    ),
+    "live_arrays": Patch(
+        ":live_arrays",
+        one_device.live_arrays,
+        "Lists the arrays that metalsafe keeps on the CPU with those of the default device.",
+        package="jax",
+    ),
+    "no_tracing": Patch(
+        "pjit:config",
+        one_device.allowing_python_calls,
+        "Keeps `jax.no_tracing` from refusing a call that only passes through Python, such as a plan's or a check.",
+    ),
+    "no_real_tracing": Patch(
+        "pjit:_infer_params_impl",
+        one_device.refusing_to_trace,
+        "Has it still refuse to trace, on earlier JAX, which asks nowhere else.",
+        optional=True,
+    ),
     "late_copy": Patch(
         "dispatch:_device_put_impl",
         wrappers.copying_first,
@@ -199,11 +251,13 @@ def replace(patch: Patch, hooks: tuple[Any, ...]) -> None:
     replacement = patch.wrap(original, *hooks)
     if replacement is not original:
         owner = names.find(f"{module}:{' '.join(owners)}", optional=True, package=patch.package)
-        setattr(owner, attribute, functools.wraps(original)(replacement))
+        # A method that is written in C++ has None for some of these.
+        labels = [x for x in functools.WRAPPER_ASSIGNMENTS if getattr(original, x, None) is not None]
+        setattr(owner, attribute, functools.wraps(original, labels)(replacement))
     _applied.add(patch)
 
 
 _applied: set[Patch] = set()
 for _patch in PATCHES.values():  # so that one that has changed is known before any is applied
     if _patch.takes is not None or (not _patch.optional and (_patch.target,) not in names.REQUIRED):
-        names.find(_patch.target, takes=_patch.takes, optional=_patch.optional)
+        names.find(_patch.target, takes=_patch.takes, optional=_patch.optional or _patch.package == "jax")

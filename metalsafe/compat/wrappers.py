@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from metalsafe.compat import names, provenance
-from metalsafe.compat.arrays import devices_of, put
+from metalsafe.compat import names, one_device, provenance
+from metalsafe.compat.arrays import devices_of, is_unnamed, placement_of, put, whole_on
 from metalsafe.compat.jaxprs import closed_jaxpr, opened, variable
 from metalsafe.compat.lowering import default_options, placeholders
 from metalsafe.compat.meshes import typed_as_if_on
@@ -149,10 +149,14 @@ def device_put(original: Function, hook: Callable[[Any, Any], Any]) -> Function:
     """Lets `hook(x, device)` name a device to use as the default one, in place of the requested device."""
 
     def device_put_impl(x: Any, *, device: Any, **options: Any) -> Any:
+        if is_unnamed(getattr(device, "sharding", device)):
+            device = None
+            if placement_of(x)[1] and len(whole_on(x)) == 1:
+                return one_device.placed_anew(x, hook)
         if (instead := hook(x, device)) is None:
             return original(x, device=device, **options)
         with jax.default_device(instead):
-            return typed_as_if_on(device, original(x, device=None, **options))
+            return typed_as_if_on(device, one_device.as_unnamed(original(x, device=None, **options), instead))
 
     return device_put_impl
 

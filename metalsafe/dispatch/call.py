@@ -1,6 +1,7 @@
 """One call as JAX hands it to the lowering hook, and where its arguments and results live."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,18 @@ import jax
 
 from metalsafe.backend.target import Target
 from metalsafe.compat import marks
-from metalsafe.compat.arrays import devices_of, sharding_of
+from metalsafe.compat.arrays import (
+    SMALL_BYTES,
+    devices_of,
+    is_on_one_cpu,
+    is_unnamed,
+    placement_of,
+    sharding_of,
+    unnamed_sharding,
+)
 from metalsafe.compat.meshes import inherited_sharding
+from metalsafe.compat.names import UNSPECIFIED
+from metalsafe.compat.outlines import uncommitted
 from metalsafe.dispatch.executable import Result, Signature
 from metalsafe.ir.expansions import stored_type
 
@@ -37,6 +48,21 @@ class Call:
     def is_export(self) -> bool:
         return getattr(self.options["lowering_parameters"], "for_export", False)
 
+    def free_of_cpu(self) -> "Call":
+        """The same call for the GPU, which JAX would refuse while an argument or a sharding names the CPU."""
+
+        def is_open(sharding: Any, aval: Any) -> bool:
+            shape, dtype = stored_type(aval)
+            return is_unnamed(sharding) and math.prod(shape) * dtype.itemsize > SMALL_BYTES
+
+        given, wanted = self.options["in_shardings"], zip(self.options["out_shardings"], self.jaxpr.out_avals)
+        options = self.options | {
+            "in_shardings": tuple(UNSPECIFIED if is_on_one_cpu(x) else x for x in given),
+            "out_shardings": tuple(UNSPECIFIED if is_open(x, aval) else x for x, aval in wanted),
+        }
+        arguments = [uncommitted(x) if is_on_one_cpu(placement_of(x)[0]) else x for x in self.arguments]
+        return dataclasses.replace(self, arguments=arguments, options=options)
+
 
 def signature_on(call: Call, target: Target) -> Signature:
     """Types that the GPU lacks live on the CPU. Others live on the GPU, or under `fastest` where they were made."""
@@ -48,6 +74,8 @@ def signature_on(call: Call, target: Target) -> Signature:
 
     def result(aval: Any, wish: Any) -> Result:
         dtype = stored_type(aval)[1]
+        if is_on_one_cpu(wish) and profile.holds(dtype):
+            return Result(aval, target.cpu, wish, not is_unnamed(wish))
         if target.gpu and call.committed and profile.holds(dtype) and not devices_of(wish):
             wish = inherited_sharding(aval, target.gpu, call.arguments, call.options)
         on_gpu = any(device.platform == call.platform for device in devices_of(wish))
@@ -57,12 +85,16 @@ def signature_on(call: Call, target: Target) -> Signature:
         # Outside metalsafe, only being committed keeps JAX from handing such an array to the GPU.
         committed = call.committed if device is target.gpu else not call.everywhere
         anywhere = target.measures_speed and device is target.gpu and not committed
-        return Result(aval, device, device and sharding_of(device), committed, anywhere)
+        return Result(aval, device, _sharding(device, committed), committed, anywhere)
 
-    return signature_of(call, home, result)
+    return signature_of(call, lambda aval: _sharding(home(aval), False), result)
 
 
-def signature_of(call: Call, home: Callable[[Any], Any], result: Callable[[Any, Any], Result]) -> Signature:
-    shardings = [home(aval) and sharding_of(home(aval)) for aval in call.jaxpr.in_avals]
+def _sharding(device: Any, committed: bool) -> Any:
+    return device and (unnamed_sharding if device.platform == "cpu" and not committed else sharding_of)(device)
+
+
+def signature_of(call: Call, sharding: Callable[[Any], Any], result: Callable[[Any, Any], Result]) -> Signature:
+    shardings = list(map(sharding, call.jaxpr.in_avals))
     results = list(map(result, call.jaxpr.out_avals, call.options["out_shardings"]))
     return Signature(call.name, call.jaxpr.in_avals, shardings, results, call.options["donated_invars"], call.x64)

@@ -8,13 +8,20 @@ import numpy as np
 
 from metalsafe import settings
 from metalsafe.backend import hardware
-from metalsafe.compat.arrays import context_mesh, devices_of, is_device_option, is_of_one_device, placement_of
+from metalsafe.compat.arrays import (
+    SMALL_BYTES,
+    context_mesh,
+    devices_of,
+    is_device_option,
+    is_of_one_device,
+    is_on_one_cpu,
+    placement_of,
+)
 from metalsafe.compat.meshes import mesh_in
 from metalsafe.compat.names import UNSPECIFIED, default_device, intermediate_shardings
 from metalsafe.compat.pmaps import is_from_pmap
 from metalsafe.system.plugins import APPLE_PLATFORMS
 
-_SMALL_BYTES = 1 << 20
 _EVERYWHERE = frozenset(map(np.dtype, (np.float32, np.int32, np.uint32, np.bool_, jax.dtypes.float0)))
 
 
@@ -22,20 +29,25 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
     """The device and platform that the user wants, and whether that commits the results. None for several."""
     # Every call of a plan comes through here, so an array with nothing special about it must cost little.
     explicit, mesh = (*options["in_shardings"], *options["out_shardings"]), devices_of(context_mesh(options))
-    named, gpu = set(mesh), apple_default()
+    named, cpus, gpu = set(mesh), set[Any](), apple_default()
     if explicit.count(UNSPECIFIED) < len(explicit):
         for sharding, aval in zip(explicit, (*jaxpr.in_avals, *jaxpr.out_avals)):
             # Under the GPU's mesh, a library may ask for the sharding of an array that had to stay on the CPU.
             if not ((mesh or mesh_in(aval)) and _is_displaced(aval, sharding, gpu)):
-                named.update(devices_of(sharding))
-    overrides = bool(named) and any(map(is_device_option, explicit))
+                (cpus if is_on_one_cpu(sharding) else named).update(devices_of(sharding))
+    overrides = bool(named or cpus) and any(map(is_device_option, explicit))
     for argument, aval in () if overrides else zip(arguments, jaxpr.in_avals):
         sharding, committed = placement_of(argument)
+        if not (committed or mesh_in(aval)):
+            continue
         if _is_displaced(aval, sharding, gpu):
             # It says nothing of where the user wants the work, unless its type is of the GPU's mesh.
             named.update([gpu] if gpu and mesh_in(aval) else [])
         elif committed and not is_from_pmap(sharding):
-            named.update(devices_of(sharding))
+            (cpus if is_on_one_cpu(sharding) else named).update(devices_of(sharding))
+    # Beside the GPU, the CPU is only where an array happened to be. With the CPU alone, the two would be one device.
+    if len(cpus) > 1 or not any(device.platform in APPLE_PLATFORMS for device in named):
+        named |= cpus
     if not named and not gpu:  # a line inside the program may still ask for the GPU
         named = {device for device in devices_named_in(jaxpr) if device.platform in APPLE_PLATFORMS}
     platforms = options["lowering_platforms"]
@@ -52,7 +64,7 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
 def _is_displaced(aval: Any, sharding: Any, gpu: Any) -> bool:
     """Whether an array of this type is where it is only because the GPU's programs cannot hold it."""
     dtype = getattr(aval, "dtype", None)
-    return is_of_one_device(sharding) and must_leave(dtype, gpu or devices_of(sharding)[0])
+    return is_of_one_device(sharding) and must_leave(dtype, gpu or next(iter(sharding.device_set)))
 
 
 def devices_named_in(jaxpr: Any) -> Iterator[Any]:
@@ -81,10 +93,14 @@ def must_leave(dtype: Any, device: Any, *, stored: bool = False) -> bool:
 
 def starts_on_cpu(x: Any) -> bool:
     """Where speed decides, a small step would otherwise fetch its data from the GPU on every call."""
-    is_small = (
-        isinstance(x, np.ndarray | np.generic | int | float | complex) and getattr(x, "nbytes", 0) <= _SMALL_BYTES
-    )
-    return is_small and (gpu := apple_default()) is not None and hardware.measures_speed(settings.current(), gpu)
+    is_small = isinstance(x, np.ndarray | np.generic | int | float | complex) and getattr(x, "nbytes", 0) <= SMALL_BYTES
+    return is_small and gpu_placed_by_speed() is not None
+
+
+def gpu_placed_by_speed() -> Any:
+    """The default device, if it is an Apple GPU whose programs and arrays go to whichever device is faster."""
+    gpu = apple_default()
+    return gpu if gpu is not None and hardware.measures_speed(settings.current(), gpu) else None
 
 
 def device_for(x: Any, wanted: Any) -> Any:

@@ -10,7 +10,7 @@ from metalsafe.backend.target import Target
 from metalsafe.backend.transfers import Datum
 from metalsafe.compat.analysis import as_compiled, cost_of
 from metalsafe.compat.fast_path import Function
-from metalsafe.compat.lowering import can_donate, python_call
+from metalsafe.compat.lowering import can_donate, give_unnamed_results, python_call, used_arguments
 from metalsafe.dispatch.executable import Executable, Lowering, Signature, memory_of, stored_array
 from metalsafe.dispatch.fetching import Fetching, copy_on
 from metalsafe.fallbacks.planning.candidates import Program
@@ -58,15 +58,21 @@ class DeviceExecutable(_Direct):
     def __init__(self, executable: Any, device: Any, target: Target, signature: Signature) -> None:
         super().__init__(signature)
         self._executable, self._device, self._donates = executable, device, can_donate(device.platform)
-        self._fetching = Fetching(device, target, signature.donated)
+        self._fetching = Fetching(device, target, signature.donated, used_arguments(executable))
 
     def inner(self) -> Any:
         return self._executable
 
     def unsafe_call(self, *arguments: Any) -> Any:
-        results = self._executable.unsafe_call(*self._fetching.here(arguments))
+        try:
+            results = self._executable.unsafe_call(*self._fetching.here(arguments))
+        finally:
+            self.end_call()
         self.delete_donated(arguments)
         return results
+
+    def end_call(self) -> None:
+        self._fetching.end_call()
 
     def call_keeping(self, arguments: Sequence[Any]) -> Any:
         """Donates copies, since the run may have to be made again."""
@@ -119,7 +125,11 @@ class GuardedExecutable(Lifecycle, _Direct):
         if self.is_quiet:
             return self.guarded_call(arguments)
         self.meet_transfer_guard(arguments, self.mover.cpu)
-        return self.finish(arguments, self.guarded_call(arguments))
+        try:
+            return self.finish(arguments, self.guarded_call(arguments))
+        finally:
+            if self.avoid is None and isinstance(program := self._program, DeviceExecutable):
+                program.end_call()
 
     def compiled(self) -> "GuardedExecutable":
         self.program()
@@ -170,6 +180,8 @@ class DirectLowering(Lowering):
 
 
 def on_the_cpu(lowering: Any, target: Target, signature: Signature) -> DirectLowering:
-    return DirectLowering(
-        lambda: lowering, lambda: DeviceExecutable(target.compile(lowering), target.cpu, target, signature)
-    )
+    def compile_once() -> DeviceExecutable:
+        give_unnamed_results(executable := target.compile(lowering), target.cpu)
+        return DeviceExecutable(executable, target.cpu, target, signature)
+
+    return DirectLowering(lambda: lowering, compile_once)

@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from metalsafe.backend import copies
 from metalsafe.backend.memory import peak_bytes
 from metalsafe.backend.transfers import Datum, Mover
 from metalsafe.compat.analysis import as_compiled, cost_of
-from metalsafe.compat.arrays import in_rows, put, relabel, sharding_of
+from metalsafe.compat.arrays import SMALL_BYTES, in_rows, put, relabel, unnamed_sharding
 from metalsafe.compat.jaxprs import array_type
 from metalsafe.compat.keys import is_key, key_data, wrap_keys
 from metalsafe.compat.meshes import mesh_in
@@ -119,7 +120,9 @@ class PlanExecutable(Executable):
     def __init__(self, plan: Step, block: Block, signature: Signature, bound: Sequence[Any], mover: Mover) -> None:
         super().__init__(signature)
         self._plan, self._block, self._mover = plan, block, mover
-        self._bound = [mover.borrow(array, array.dtype) for array in bound]
+        # A JAX array's copy is shared with other programs. NumPy's may have changed before the next one is traced.
+        self._bound = [x if isinstance(x, jax.Array) else mover.borrow(x, x.dtype) for x in bound]
+        self._copies: list[copies.Copy] = []  # of the latest call
         self._dtypes = [stored_type(aval)[1] for aval in signature.arguments]
         self._has_odd_arguments = any(aval.dtype != dtype for aval, dtype in zip(signature.arguments, self._dtypes))
         self._finishers = [_finisher(result, mover) for result in signature.results]
@@ -142,8 +145,14 @@ class PlanExecutable(Executable):
         COUNTERS.add("plan_calls")
         self.meet_transfer_guard(arguments, self._mover.cpu)
         stored = map(stored_array, arguments) if self._has_odd_arguments else arguments
-        outputs = self._plan.run([*map(self._mover.borrow, stored, self._dtypes), *self._bound])
-        return self.finish(arguments, [finish(datum) for finish, datum in zip(self._finishers, outputs)])
+        borrow = self._mover.borrow
+        inputs = list(map(borrow, stored, self._dtypes))
+        inputs += [x if type(x) is Datum else borrow(x, x.dtype) for x in self._bound]
+        try:
+            results = [finish(datum) for finish, datum in zip(self._finishers, self._plan.run(inputs))]
+        finally:
+            self._copies = copies.settled([datum.copy for datum in inputs if datum.copy])
+        return self.finish(arguments, results)
 
     def create_cpp_call(self, *_: Any) -> None:
         return None
@@ -254,12 +263,16 @@ def _finisher(result: Result, mover: Mover) -> Any:
     stored = array_type(*stored_type(aval)) if has_keys else aval
     is_plain = not (has_keys or aval.weak_type or result.committed or mesh_in(aval))
 
+    is_small = stored.size * stored.dtype.itemsize <= SMALL_BYTES
+
     def finish(datum: Datum) -> Any:
-        stays = result.anywhere and (datum.gpu is None or not mover.is_plain(datum.dtype))
+        # A large NumPy argument that is only copied, as by `jnp.array`, starts on the GPU.
+        is_on_cpu = datum.gpu is None and (is_small or datum.cpu is not None or not datum.borrowed)
+        stays = result.anywhere and (is_on_cpu or not mover.is_plain(datum.dtype))
         array = mover.hand_over(datum, mover.cpu if stays else result.device)
-        if is_plain:
+        if is_plain and not stays and result.device is mover.gpu:
             return array
-        array = relabel(array, stored, sharding_of(mover.cpu) if stays else result.sharding, result.committed)
+        array = relabel(array, stored, unnamed_sharding(mover.cpu) if stays else result.sharding, result.committed)
         return wrap_keys(array, aval.dtype) if has_keys else array
 
     return finish

@@ -76,6 +76,10 @@ def _patch() -> None:
 
 def _on_gpu_start() -> None:
     _forget_lowerings()  # after a restart they name the old CPU
+    patches.apply("array_device", lambda: _enabled and devices.gpu_placed_by_speed())
+    for name in ("array_from_shards", "array_from_callback", "filled_array", "live_arrays", "no_tracing"):
+        patches.apply(name)
+    patches.apply("no_real_tracing")
     for name in ("last_check", "client_compile", "client_compile_and_load", "client_deserialize", "compiled_call"):
         patches.apply(name, _check)
     patches.apply("compiling_ahead")

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 from typing import Any
 
-from metalsafe.backend import costs
+from metalsafe.backend import costs, memory
 from metalsafe.backend.target import Target
+from metalsafe.errors import warn
 from metalsafe.fallbacks.planning import constants
 from metalsafe.fallbacks.planning.candidates import Candidates, Program
-from metalsafe.fallbacks.planning.choice import Chooser, Places
+from metalsafe.fallbacks.planning.choice import Chooser, Places, elsewhere
 from metalsafe.fallbacks.planning.planner import Planner
 from metalsafe.fallbacks.running.steps import Step
 from metalsafe.ir.effects import has_effects
@@ -18,7 +19,7 @@ from metalsafe.ir.reader import Reader
 from metalsafe.ir.rounding import rounds
 from metalsafe.ir.source_lines import current_place, place_of
 from metalsafe.reports import notices, stats
-from metalsafe.reports.choices import Choice, Side
+from metalsafe.reports.choices import CPU, Choice, Side
 from metalsafe.reports.report import Report
 from metalsafe.reports.steps import Note, Stage, fallbacks_in, side_of
 from metalsafe.rewrites.registry import own_operations
@@ -42,8 +43,16 @@ class Prepared:
             choices = [choice := own or Choice(self.name, place, side_of(program.stages), {})]
             choice.seconds = self.chooser.seconds(places) | choice.seconds
         plugin = ways.target.profile.plugin.distribution
-        self.reports.append(report := Report(self.name, plugin, program.stages, ways.cpu_seconds, choices))
+        need = 0 if side_of(program.stages) == CPU else memory.needed_bytes(ways.block)
+        report = Report(self.name, plugin, program.stages, ways.cpu_seconds, choices, need, memory.gpu_bytes())
+        self.reports.append(report)
         return program, report
+
+    def bytes_fetched(self, side: Side, places: Places) -> int:
+        """Of the arguments that are copied to the other device."""
+        ways = self.candidates
+        side = side if side in ways.needs else list(ways.needs)[-1]
+        return sum(ways.block.inputs[index].nbytes for index in elsewhere(ways, side, places))
 
 
 def read(jaxpr: Any, platform: str, *, pinned: bool = False, prefers_cpu: bool = True) -> tuple[Block, set[Any]]:
@@ -83,4 +92,6 @@ def unplanned_report(jaxpr: Any, name: str, notes: list[Note], flops: float, tar
 def announce(report: Report, target: Target) -> None:
     """Warns of a program's fallbacks, or refuses them, and counts it."""
     notices.announce(fallbacks_in(report.steps), target.settings.fallback)
+    if target.gpu and (problem := report.memory_problem):
+        warn(problem)
     stats.record(report)

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from metalsafe.backend import copies
 from metalsafe.backend.findings import Findings
 from metalsafe.backend.lowering import lower_for_cpu
 from metalsafe.backend.target import Target, target_for
 from metalsafe.backend.transfers import Mover
 from metalsafe.compat import marks
-from metalsafe.compat.arrays import devices_of, needs_custom_call, placement_of, sharding_of
+from metalsafe.compat.arrays import devices_of, is_on_one_cpu, needs_custom_call, sharding_of
 from metalsafe.compat.jaxprs import inner_jaxprs, of_arrays, opened
 from metalsafe.compat.meshes import has_explicit_axes
 from metalsafe.compat.names import Literal
@@ -23,6 +24,7 @@ from metalsafe.dispatch.call import Call, signature_of, signature_on
 from metalsafe.dispatch.executable import Options, PlanLowering, Result, with_options
 from metalsafe.dispatch.lowering import lowering_of
 from metalsafe.fallbacks.planning import constants
+from metalsafe.fallbacks.planning.choice import HOST
 from metalsafe.fallbacks.running.measured_rates import measured
 from metalsafe.fallbacks.running.steps import CpuSegment
 from metalsafe.guard.watch import engine_failure
@@ -32,6 +34,7 @@ from metalsafe.ir.reader import SeveralDevices, Unreadable
 from metalsafe.reasons import Reason, Why
 from metalsafe.reports.choices import CPU, GPU, Side
 from metalsafe.reports.report import Report
+from metalsafe.reports.steps import side_of
 from metalsafe.system.plugins import APPLE_PLATFORMS, JAX_METAL
 
 Route = Callable[[Sequence[Any]], Any]  # from a call's arguments to its lowering, or to None to leave it to JAX
@@ -80,7 +83,7 @@ def _check_options(options: Options, target: Target) -> None:
 def _on_apple_gpu(call: Call, target: Target) -> Route:
     block, named = pipeline.read(call.jaxpr, call.platform, pinned=marks.is_marked(call.options["name"], marks.ON_CPU))
     if named and call.device is not None:
-        if named != {call.device}:
+        if named - {target.cpu} != {call.device} and not (call.committed and named == {target.cpu}):
             return lambda _: None
         call = dataclasses.replace(call, committed=True)
     block, arguments = with_unrepaired_exports_for_cpu(block), call.arguments
@@ -94,7 +97,7 @@ def _on_apple_gpu(call: Call, target: Target) -> Route:
             arguments=list(map(without_data, call.arguments, call.jaxpr.in_avals)),
             jaxpr=outline(call.jaxpr),
             options=embedding_constants(call.options),
-        )
+        ).free_of_cpu()
     route = _Route(block, call, dataclasses.replace(target, compiler_options=call.compiler_options))
     lowering = route(arguments)  # now, while a failure can still send the call to the CPU
     return route if route.follows_arguments else lambda _: lowering
@@ -107,7 +110,8 @@ class _Route:
             any(map(needs_custom_call, call.options["out_shardings"]))
             or any(map(has_explicit_axes, call.jaxpr.out_avals))
         )
-        self._prepared = pipeline.prepare(block, target, call.name, direct=not is_marked, hoists=not call.is_export)
+        is_direct = not (is_marked or any(map(is_on_one_cpu, call.options["out_shardings"])))
+        self._prepared = pipeline.prepare(block, target, call.name, direct=is_direct, hoists=not call.is_export)
         chooser = self._prepared.chooser
         self.follows_arguments = bool(chooser and chooser.is_exact and chooser.follows_arguments)
         self._lowerings: dict[Side | None, Any] = {}
@@ -126,6 +130,7 @@ class _Route:
             if side not in self._lowerings:
                 program, report = prepared.program(side, places)
                 pipeline.announce(report, target)
+                copies.make_room(self, report.gpu_bytes)
                 self._lowerings[side] = lowering_of(program, prepared.bound, call, signature_on(call, target))
                 if not call.is_export:
                     self._lowerings[side].with_options = again
@@ -133,9 +138,11 @@ class _Route:
 
 
 def _place_of(argument: Any, target: Target) -> Side | None:
-    if devices := devices_of(placement_of(argument)[0]):
+    if is_on_one_cpu(sharding := getattr(argument, "sharding", None)):
+        return CPU
+    if devices := devices_of(sharding):
         return GPU if target.gpu in devices else CPU
-    return CPU if isinstance(argument, np.ndarray) or getattr(argument, "is_np_array", False) else None
+    return HOST if isinstance(argument, np.ndarray) or getattr(argument, "is_np_array", False) else None
 
 
 def _with_constants_hoisted(call: Call) -> Any:
@@ -152,7 +159,7 @@ def _with_constants_hoisted(call: Call) -> Any:
         sharding = wish if devices_of(wish) else sharding_of(device)
         return Result(aval, device, sharding, call.committed or bool(named))
 
-    name, signature = call.name, signature_of(call, lambda _: device, result)
+    name, signature = call.name, signature_of(call, lambda _: sharding_of(device), result)
 
     def lower(options: Options) -> PlanLowering:
         return PlanLowering(CpuSegment(block, mover, name, options), block, signature, bound, mover)
@@ -167,7 +174,7 @@ def _constant_bytes(jaxpr: Any) -> int:
     return inner + sum(getattr(array, "nbytes", 0) for array in (*constants, *literals))
 
 
-def report_for(jaxpr: Any, name: str, gpu: Any) -> Report:
+def report_for(jaxpr: Any, name: str, gpu: Any, arguments: Sequence[Any] = ()) -> Report:
     """What would happen on this GPU, or with None on jax-metal's."""
     platform = gpu.platform if gpu else JAX_METAL.platform
     target = target_for(platform, gpu, _assumed[-1])
@@ -178,4 +185,7 @@ def report_for(jaxpr: Any, name: str, gpu: Any) -> Report:
     except SeveralDevices:
         raise ValueError("this program is spread over several devices, so metalsafe leaves it to JAX") from None
     prepared = pipeline.prepare(block, measured(target), name)
-    return prepared.program(prepared.chooser.side([], remembers=False) if prepared.chooser else None, [])[1]
+    places = [_place_of(argument, target) for argument in arguments] if gpu else []
+    side = prepared.chooser.side(places, remembers=False) if prepared.chooser else None
+    report = prepared.program(side, places)[1]
+    return dataclasses.replace(report, bytes_fetched=prepared.bytes_fetched(side or side_of(report.steps), places))

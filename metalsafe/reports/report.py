@@ -24,6 +24,9 @@ class Report:
     steps: Sequence[Stage]
     cpu_seconds: float | None = None  # the estimate for plain CPU JAX
     whole_choices: Sequence[Choice] = ()  # the one that placed the whole program, if it was placed by speed
+    gpu_bytes: int = 0  # the estimated peak, if it uses the GPU
+    gpu_limit: int = 0
+    bytes_fetched: int = 0  # of the arguments that are on the other device, where `explain` was given arrays
 
     @property
     def rules(self) -> collections.Counter[tuple[str, Place]]:
@@ -62,7 +65,18 @@ class Report:
         return sum(stage.seconds for stage in current(self.steps))
 
     @property
+    def memory_problem(self) -> str | None:
+        if self.gpu_bytes <= self.gpu_limit:
+            return None
+        return (
+            f"{self.name} may need up to {bytes_text(self.gpu_bytes)} at its peak, and the GPU may use about "
+            f"{bytes_text(self.gpu_limit)}. If it fails or the machine swaps, use smaller batches or jax.checkpoint."
+        )
+
+    @property
     def advice(self) -> str | None:
+        if self.memory_problem:
+            return self.memory_problem
         on_gpu = any(stage.device == "GPU" for stage in self.segments)
         if not on_gpu and any(note.reason.fact("dtype") == "float64" for note in fallbacks_in(self.steps)):
             return "It all runs on the CPU, for its float64. Use float32, or METALSAFE_FLOAT64=float32, to use the GPU."
@@ -87,13 +101,17 @@ class Report:
             "segments": len(self.segments),
             "crossings": self.crossings,
             "bytes_crossing": self.bytes_crossing,
+            "bytes_fetched": self.bytes_fetched,
+            "peak_bytes": self.gpu_bytes,
             "gpu_share": self.gpu_share,
             "advice": self.advice,
         }
 
     @property
     def headline(self) -> str:
-        crossing = f"{bytes_text(self.bytes_crossing)} cross" if self.crossings else "nothing crosses"
+        moved = [f"{bytes_text(self.bytes_crossing)} cross"] if self.crossings else []
+        moved += [f"{bytes_text(self.bytes_fetched)} of arguments are copied"] if self.bytes_fetched else []
+        crossing = ", ".join(moved) or "nothing crosses"
         segments = counted(len(self.segments), "segment")
         return (
             f"{self.name} on {self.plugin}: {share_text(self.gpu_share)} of the work on the GPU, {segments}, {crossing}"

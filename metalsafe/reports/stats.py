@@ -9,7 +9,7 @@ from typing import Any
 
 from metalsafe.formatting import bytes_text, counted
 from metalsafe.ir.source_lines import Place
-from metalsafe.reports import probing
+from metalsafe.reports import holdings, probing
 from metalsafe.reports.checks import Check, check_table
 from metalsafe.reports.choices import Choice, choice_table
 from metalsafe.reports.counters import COUNTERS
@@ -117,6 +117,7 @@ def stats() -> dict[str, Any]:
             "fallbacks": [note.to_dict() for note in _fallbacks.values()],
             "choices": [choice.to_dict() for choice in _longest_choices(CHOICES_KEPT)],
             "checks": [check.to_dict() for check in _checks],
+            "memory": holdings.to_dict(),
             "probing": probing.to_dict(),
             "largest_programs": [report.to_dict() for _, report in _largest],
         }
@@ -134,6 +135,7 @@ class Summary:
                 "the compiled work on the GPU",
                 f"{counted(now['callbacks'], 'callback')} from plans; {counted(now['crossings'], 'array')} crossed, "
                 f"{bytes_text(now['bytes_crossed'])} in all",
+                holdings.line(now["memory"]),
                 *(["GPU programs by state: " + ", ".join(f"{n} {x}" for x, n in states.items())] if states else []),
                 *probing.lines(),
             ]

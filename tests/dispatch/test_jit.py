@@ -109,8 +109,6 @@ def test_errors_are_those_of_jax():
         metalsafe.jit(abs, nonsense=1)
     with pytest.raises(jax.errors.TracerBoolConversionError):
         metalsafe.jit(lambda x: x if x > 0 else -x)(1.0)
-    with pytest.raises(ValueError, match="devices"):
-        metalsafe.jit(jnp.add)(jax.device_put(X, CPU), jax.device_put(X, GPU))
 
 
 @both
