@@ -52,7 +52,7 @@ class Stretches(Step):
             gpu, cpu = (max(x / step.trips, 1e-9) for x in (step.stage.seconds, machine.all_on_cpu(step.code.block)))
             timeable = max(_SHORTEST, 8 * (machine.gpu.call + machine.crossing)) / gpu
             self._long = _as_limit(LONGEST_CALL / 2 / gpu)
-            self._short = min(_as_limit(max(min(timeable, FIRST_CHECK_SECONDS / 2 / cpu), 2)), self._long)
+            self._short = min(_as_limit(min(max(timeable, 2), FIRST_CHECK_SECONDS / 4 / cpu)), self._long)
 
     def parts(self) -> Sequence[Step]:
         return [self._step]

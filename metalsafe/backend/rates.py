@@ -123,7 +123,7 @@ class Machine:
                     continue
                 if op.origin.blocks:  # the user's own loop, whose trips the caller counts
                     for inner in op.blocks:
-                        add(inner, times / op.params.get("unroll", 1))
+                        add(inner, times / op.origin.params["unroll"] if op.origin.name == "scan" else times)
                     continue
                 if op in fusions:
                     own = self.gpu.of_fused(op, fusions[op])

@@ -5,6 +5,7 @@ computed in float32 and rounded once, so it gets little more than one unit of it
 """
 
 import math
+import random
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -22,14 +23,16 @@ from metalsafe.ir.trip_limits import limited
 
 _ARITHMETIC = frozenset({"add", "add_any", "sub", "mul", "square", "fma", "fmuladd", "convert_element_type"})
 _FUNCTIONS = frozenset("""
-    div rem pow integer_pow sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic erf
+    abs sign div rem pow integer_pow sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic erf
     sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
 """.split())  # fmt: skip  # noqa: SIM905
-_SUMS = frozenset("""
-    dot_general conv_general_dilated reduce_sum reduce_prod cumsum cumprod reduce_window_sum select_and_scatter_add
+_PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+_SUMS = _PRODUCTS | frozenset("""
+    reduce_sum reduce_prod cumsum cumprod reduce_window_sum select_and_scatter_add
     scatter-add scatter-sub scatter-mul
 """.split())  # fmt: skip  # noqa: SIM905
 _SMALL_TYPE_UNITS = 1.5
+_MOST_COUNTERS = 1024
 _MOST_TRIPS = 1000  # under noise, a loop that waits for convergence might never end
 
 
@@ -47,7 +50,8 @@ def with_noise(block: Block, rounded_inputs: Container[Value] = ()) -> Block:
 class _Noisy(Pass):
     def __init__(self, size: Value, seed: Value) -> None:
         super().__init__()
-        self.size, self.seed, self._count, self._is_own = size, seed, 0, False
+        self.size, self.seed, self._chance, self._is_own = size, seed, random.Random(0), False
+        self._shaken: set[Value] = set()
         self._bits: dict[tuple[int, ...], Value] = {}  # for each shape, those that are in scope
 
     def block(self, inputs: list[Value], body: Body) -> Block:
@@ -64,35 +68,45 @@ class _Noisy(Pass):
         if self._is_own or not rounds(op):
             return super().visit(op)
         if op.name in _ARITHMETIC:
-            operands = [x for x in op.inputs if op.output.dtype.kind != "c" and x.dtype.kind != "c"]
-            return [self.shaken(y, 4, exact_with=operands) for y in super().visit(op)]
+            is_counting = op.output.size <= _MOST_COUNTERS and all(x.dtype.kind != "c" for x in (*op.inputs, op.output))
+            return [self.shaken(y, 4, exact_with=op.inputs if is_counting else ()) for y in super().visit(op)]
         before, after, spread = _units(op)
         # A scalar constant may be an exponent or a bound, where only its exact value makes sense.
-        op.inputs = [x if x.scalar is not None else self.shaken(x, before, spread * (spread > 8)) for x in op.inputs]
+        operands = [x for x in op.inputs if x.scalar is None and is_inexact(x.dtype)]
+        if op.name in _FUNCTIONS:
+            operands = [x for x in operands if x not in self._shaken]
+        elif op.name in _PRODUCTS:  # one factor of each term is enough
+            operands = sorted(operands, key=lambda x: x.size)[:1]
+        op.inputs = [self.shaken(x, before, spread * (spread > 1)) if x in operands else x for x in op.inputs]
         return [self.shaken(y, after, spread) for y in super().visit(op)]
 
     def shaken(self, value: Value, units: float, spread: float = 0, exact_with: Sequence[Value] = ()) -> Value:
         """`units` are of each element's own size, and `spread` of the mean size of all."""
         if not value.size or not is_inexact(value.dtype):
             return value
-        self._is_own, self._count = True, self._count + 1
+        if epsilon(value.dtype) > epsilon(np.dtype(np.float32)):
+            units, spread = _SMALL_TYPE_UNITS, min(spread, 0.5)
+        self._is_own = True
         if value.shape not in self._bits:
             (self._bits[value.shape],) = self.call(_random_bits, self.seed, shape=value.shape)
-        factor = constant(np.uint32((self._count * 0x9E3779B97F4A7C15 >> 17) & 0xFFFFFFFF | 1))
-        given = value, self._bits[value.shape], factor, self.size, *exact_with
-        (result,) = self.call(_shake, *given, units=units, spread=spread)
+        # Each place has its own signs, and its own size, so that two never cancel for good.
+        factor, step = self._chance.getrandbits(31) | 1, self._chance.uniform(0.6, 1) * units * epsilon(value.dtype)
+        given = self._bits[value.shape], constant(np.int32(factor)), constant(np.float32(step)), self.size
+        (result,) = self.call(_shake, value, *given, *exact_with, spread=spread / units)
         self._is_own = False
+        self._shaken.add(result)
         return result
 
 
 def _units(op: Op) -> tuple[float, float, float]:
     """The noise of an operation's operands, of its results, and that in proportion to the mean result."""
-    if op.name in _FUNCTIONS or op.name in ("abs", "sign"):
+    if op.name in _FUNCTIONS:
         return 2, 32, 0
     if op.name in _SUMS:
         terms = op.inputs[2].size if op.name.startswith("scatter") else costs.flops(op) / max(op.output.size, 1)
         terms = op.output.shape[op.params["axis"]] if op.name.startswith("cum") else terms
-        return 8, 32 * round(max(1, math.sqrt(terms) / 64)), 1
+        growth = round(math.sqrt(terms))  # of the error of a sum that is made term by term
+        return min(max(16, 2 * growth), 256), max(32, growth // 2), 1
     return 16, 64, 16  # factorizations, FFTs and special functions, whose errors spread over the elements
 
 
@@ -100,31 +114,24 @@ def _random_bits(seed: Any, *, shape: tuple[int, ...]) -> Any:
     bits = lax.iota(np.uint32, math.prod(shape)).reshape(shape) + seed * np.uint32(0x9E3779B9)
     for factor in (0x85EBCA6B, 0xC2B2AE35):
         bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(factor)
-    return bits ^ (bits >> np.uint32(16))
+    return lax.bitcast_convert_type(bits ^ (bits >> np.uint32(16)), np.int32)
 
 
-def _shake(x: Any, bits: Any, factor: Any, size: Any, *operands: Any, units: float, spread: float) -> Any:
-    def random(bits: Any) -> Any:
-        """Between 0.5 and 1, of either sign."""
-        fields = (bits & np.uint32(0x807FFFFF)) | np.uint32(0x3F000000)
-        return lax.bitcast_convert_type(fields, np.float32)
-
-    is_small, unit = epsilon(x.dtype) > epsilon(np.dtype(np.float32)), np.float32(epsilon(x.dtype))
+def _shake(x: Any, bits: Any, factor: Any, step: Any, size: Any, *operands: Any, spread: float) -> Any:
+    """In few passes over the array, since a noisy program has this after nearly every operation."""
+    is_small = epsilon(x.dtype) > epsilon(np.dtype(np.float32))
     wide = x.astype(np.float32) if is_small else x
-    if is_small:
-        size, units, spread = lax.clamp(np.float32(-1), size, np.float32(1)), _SMALL_TYPE_UNITS, min(spread, 0.5)
-    scale = abs(wide) * np.float32(units)
-    if spread:
-        scale += jnp.where(jnp.isfinite(wide), abs(wide), 0).mean() * np.float32(spread)
-    direction = random(bits * factor)
-    if x.dtype.kind == "c":
-        direction = lax.complex(direction, random(bits * factor * factor)).astype(x.dtype)
-    moved = wide + (scale * (size * unit)).astype(wide.dtype) * direction.astype(wide.dtype)
-    stays = ~jnp.isfinite(wide)
+    step = (step * (lax.sign(size) if is_small else size)).astype(wide.dtype)
+    step *= wide.dtype.type(1 + 0.7j if x.dtype.kind == "c" else 1)
+    goes_up = bits * factor < 0
     if operands:  # arithmetic on whole numbers is exact, and counters depend on that
-        whole = abs(wide) < np.float32(1 / unit)
-        for operand in operands:
-            operand = operand.astype(wide.dtype)
-            whole &= lax.floor(operand) == operand
-        stays |= whole
-    return lax.select(stays, wide, moved).astype(x.dtype)
+        is_whole = abs(wide) < np.float32(1 / epsilon(x.dtype))
+        for operand in (operand.astype(wide.dtype) for operand in operands):
+            is_whole &= lax.floor(operand) == operand
+        step = jnp.where(is_whole, 0, step)
+    moved = wide * jnp.where(goes_up, 1 + step, 1 - step)
+    if spread:
+        mean = jnp.where(jnp.isfinite(wide), abs(wide), 0).mean().astype(wide.dtype)
+        shift = mean * step * wide.dtype.type(spread)
+        moved += jnp.where(goes_up ^ (wide.real < 0), shift, -shift)
+    return moved.astype(x.dtype)

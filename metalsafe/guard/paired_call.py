@@ -23,7 +23,7 @@ from metalsafe.system import clock
 T = TypeVar("T")
 MOST_CPU_SECONDS = 10.0  # estimated, for one run; beyond this or the next, only a sample is checked
 MOST_MEMORY = 0.6  # of the machine's, for both sides together
-_TIMING_SECONDS, _MOST_RUNS = 1.0, 4
+_TIMING_SECONDS, _MOST_RUNS = 0.25, 4  # for the runs that settle a close result
 _PROMPT_SECONDS = 0.05  # a shorter wait needs no thread to keep Ctrl-C prompt
 
 
@@ -46,7 +46,7 @@ def faster_side(
         winner, loser = ranking()
         is_cold = loser == GPU and runs[GPU] == 1  # the plugin may finish compiling in a first run
         is_close = times[loser] < (3 if runs[loser] == 1 else 1.5) * times[winner]
-        if not (is_cold or (is_close and runs[loser] < _MOST_RUNS and clock.now() < end)):
+        if not (is_cold or (is_close and runs[loser] < _MOST_RUNS and clock.now() + times[loser] < end)):
             return winner
         times[loser], runs[loser] = min(times[loser], again[loser]()), runs[loser] + 1
 
