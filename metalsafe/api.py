@@ -133,7 +133,7 @@ def on_cpu(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def explain(fun: Callable[..., Any], **options: Any) -> Callable[..., "Report"]:
-    """Says which rules would fire and where each part would run, without running anything. It needs no GPU.
+    """Says which rules would fire and where each part would run, without running `fun`. It needs no GPU.
 
         print(metalsafe.explain(step)(params, batch))
 
