@@ -8,7 +8,7 @@ import numpy as np
 import metalsafe
 from metalsafe.compat.keys import is_key, key_data
 from metalsafe.compat.names import enable_x64
-from support.closeness import assert_close
+from support.closeness import assert_all_close
 
 CPU = jax.devices("cpu")[0]
 GPU = jax.devices()[0]
@@ -24,11 +24,21 @@ def on_plain_cpu(function, *arguments):
         return jax.block_until_ready(jax.jit(lambda *a: function(*a))(*arguments))
 
 
-def assert_equal(actual, expected, slack=1):
+def assert_arrays_of(actual, expected, slack=1, function=None, arguments=()):
+    """With the `function` and `arguments` that gave `expected`, each element gets only the room that it needs."""
+    compiled = function and jax.jit(lambda *a: function(*a))
+
+    def on_cpu(*nudged):
+        with jax.default_device(CPU):
+            return arrays(compiled(*nudged))
+
+    assert_all_close(arrays(actual), arrays(expected), slack, on_cpu=function and on_cpu, arguments=arguments)
+
+
+def assert_equal(actual, expected, slack=1, function=None, arguments=()):
     """Equal trees, shapes, dtypes, weak types and integers; floats within rounding."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for got, want in zip(arrays(actual), arrays(expected), strict=True):
-        assert_close(got, want, slack)
+    assert_arrays_of(actual, expected, slack, function, arguments)
     weak = [
         [getattr(x, "aval", None) is not None and x.aval.weak_type for x in jax.tree.leaves(t)]
         for t in (actual, expected)
@@ -40,7 +50,8 @@ def assert_same(function, *arguments, x64=False, slack=1):
     """Returns the fallback warnings."""
     with enable_x64(x64), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_equal(metalsafe.jit(lambda *a: function(*a))(*arguments), on_plain_cpu(function, *arguments), slack)
+        actual = metalsafe.jit(lambda *a: function(*a))(*arguments)
+        assert_equal(actual, on_plain_cpu(function, *arguments), slack, function, arguments)
     return [warning.message for warning in caught if warning.category is metalsafe.FallbackWarning]
 
 

@@ -19,8 +19,7 @@ from metalsafe.rewrites.repair import repair
 from metalsafe.rewrites.rules import library  # noqa: F401 (it registers the rules)
 from metalsafe.rewrites.support import support_for
 from support.children import ON_A_MAC
-from support.closeness import assert_close
-from support.compare import CPU, arrays, assert_same_on_gpu, on_plain_cpu
+from support.compare import CPU, assert_arrays_of, assert_same_on_gpu, on_plain_cpu
 
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 2]
 
@@ -74,8 +73,7 @@ def assert_repair_is_equal(function, *arguments, rule, macos=15):
         assert not result.blocked and rule in fired(result)
         jaxpr, constants = opened(write(result.block))
         actual = jax.jit(lambda *x: eval_jaxpr(jaxpr, constants, *x))(*jax.tree.leaves(arguments))
-    for got, want in zip(arrays(actual), arrays(on_plain_cpu(function, *arguments)), strict=True):
-        assert_close(got, want)
+    assert_arrays_of(actual, on_plain_cpu(function, *arguments), 1, function, arguments)
 
 
 def hazards_of(function, *arguments, macos=15, chip=None):
