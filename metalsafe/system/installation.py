@@ -94,12 +94,20 @@ def by_preference(platforms: Collection[str]) -> list[str]:
 
 def macos_version() -> tuple[int, int] | None:
     """The major and minor version of macOS, or None if unknown."""
-    major, minor, _ = release(platform.mac_ver()[0])
-    # A Python built with an old SDK is told 10.16 on every macOS from 11 on.
-    if not major or (major, minor) == (10, 16):
-        return None
-    # One built with the SDK of macOS 11 to 15 is told 16 on macOS 26.
-    return (26 if major == 16 else major), minor
+    major, minor, _ = release(macos_text())
+    return (major, minor) if major else None
+
+
+def macos_text() -> str:
+    """As in "15.5". It is empty if unknown."""
+    told = platform.mac_ver()[0]
+    # A Python built with an older SDK is told 10.16 from macOS 11 on, or 16 from macOS 26 on. The kernel tells no lie.
+    if not (10, 16) <= release(told)[:2] < (11, 0) and not 16 <= release(told)[0] < 26:
+        return told
+    kernel, minor, _ = release(platform.release()) if platform.system() == "Darwin" else (0, 0, 0)
+    if kernel < 20:
+        return "" if told.startswith("10.") else "26.0"
+    return f"{kernel - 9 if kernel < 25 else 26 if kernel == 25 else max(kernel, 27)}.{minor}"
 
 
 def chip() -> int | None:

@@ -6,7 +6,6 @@ Nothing read here is trusted, and no failure here stops the user's program: it g
 import contextlib
 import json
 import os
-import platform
 import re
 import shutil
 import threading
@@ -40,7 +39,7 @@ def open_store(plugin: str, settings: Settings) -> "Store":
     versions = [f"{name}-{installation.installed(name) or 'none'}" for name in (plugin, "jax", "jaxlib")]
     if plugin == BRIDGE.plugin.distribution and installation.needs_bridge():  # so that other stores keep their names
         versions.append(f"bridge-{BRIDGE.version}")
-    name = "_".join([*versions, f"macos-{platform.mac_ver()[0] or 'none'}"])
+    name = "_".join([*versions, f"macos-{installation.macos_text() or 'none'}"])
     return Store(root_of(settings) / re.sub(r"[^\w.+-]", "-", name))
 
 

@@ -36,11 +36,16 @@ def test_versions_come_from_the_installed_distributions():
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"),
-    [("14.4.1", (14, 4)), ("26", (26, 0)), ("16.0", (26, 0)), ("", None), ("10.16", None), ("beta", None)],
+    ("text", "kernel", "expected"),
+    [
+        *[("14.4.1", "23.4.0", (14, 4)), ("26", "25.0.0", (26, 0)), ("", "", None), ("beta", "", None)],
+        *[("16.0", "25.2.0", (26, 2)), ("16.0", "26.0.0", (27, 0)), ("17.0", "27.1.0", (27, 1)), ("16.0", "", (26, 0))],
+        *[("10.16", "23.5.0", (14, 5)), ("10.16", "", None)],
+    ],
 )
-def test_macos_version(machine, text, expected):
+def test_macos_version(machine, monkeypatch, text, kernel, expected):
     machine({}, macos=text)
+    monkeypatch.setattr(platform, "release", lambda: kernel)
     assert installation.macos_version() == expected
 
 
