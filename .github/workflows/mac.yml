@@ -1,5 +1,6 @@
-# The tests and the selftest on Apple silicon. This workflow has not been run.
-# A hosted runner is a virtual machine and may give JAX no GPU; `metalsafe doctor` shows whether it does.
+# The tests, the demo and the selftest on Apple silicon. This workflow has not been run.
+# A hosted runner is a virtual machine, which may lack Metal Performance Shaders. So the first step asks the doctor,
+# and without a GPU only what needs none is run. No step's failure stops a later one.
 name: mac
 
 on:
@@ -13,22 +14,38 @@ permissions:
 jobs:
   test:
     runs-on: macos-15
-    timeout-minutes: 90
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - id: install
-        run: python -m pip install -e '.[metal,test]'
-      - run: metalsafe doctor
-        continue-on-error: true
-      - run: python -m pytest
+      - run: scripts/setup
+      - name: Find out whether the GPU works
+        id: gpu
+        run: |
+          .venv/bin/metalsafe doctor --json | tee doctor.json || true
+          works=$(jq 'any(.findings[]; .check == "gpu" and .status == "ok")' doctor.json)
+          echo "works=$works" >> "$GITHUB_OUTPUT"
+          [ "$works" = true ] || echo "::warning::JAX cannot use this runner's GPU, so only the tests that need none run."
+      - name: The tests that need no GPU
+        if: steps.gpu.outputs.works == 'false'
+        run: JAX_PLATFORMS=cpu scripts/test -m no_gpu
+      - name: All tests
+        if: steps.gpu.outputs.works == 'true'
+        timeout-minutes: 75
+        run: scripts/test
+      - name: The demo
+        if: ${{ !cancelled() && steps.gpu.outputs.works == 'true' }}
+        run: scripts/demo
       # When tests fail, the selftest's file says which of the plugin's defects this machine has.
-      - if: ${{ !cancelled() && steps.install.outcome == 'success' }}
-        run: metalsafe selftest --output selftest.json
+      - name: The selftest
+        if: ${{ !cancelled() && steps.gpu.outputs.works == 'true' }}
+        run: .venv/bin/metalsafe selftest --output selftest.json
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4
         with:
-          name: selftest
-          path: selftest.json
+          name: findings
+          path: |
+            doctor.json
+            selftest.json

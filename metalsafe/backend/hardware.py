@@ -1,6 +1,6 @@
 """Tells a real Apple GPU from a stand-in, whose timings mean nothing."""
 
-import sys
+import platform
 from typing import Any
 
 from metalsafe.settings import Settings
@@ -8,8 +8,8 @@ from metalsafe.system import clock
 
 
 def is_stand_in(device: Any) -> bool:
-    """An emulator can pass for a Mac in all but the system that Python was built for and the kind of its device."""
-    return sys.platform != "darwin" or device.device_kind == "cpu"
+    """Apple's runtime under qemu gives itself away by the system, and the other stand-ins by their kind."""
+    return platform.system() != "Darwin" or device.device_kind == "cpu"
 
 
 def has_speeds(settings: Settings, gpu: Any) -> bool:

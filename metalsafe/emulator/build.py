@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -25,7 +24,7 @@ CACHE = Path(os.environ.get("METALSAFE_EMULATOR_CACHE") or cache_folder() / "emu
 HOST_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest()[:12]
 PLUGIN = CACHE / "plugin.dylib"
 
-_NATIVE = platform.machine() == "aarch64"
+_NATIVE = os.uname().machine == "aarch64"
 SYSTEM_ROOT = Path("/usr/aarch64-linux-gnu")
 QEMU = [] if _NATIVE else ["qemu-aarch64", "-L", str(SYSTEM_ROOT)]
 _COMPILER = "gcc" if _NATIVE else "aarch64-linux-gnu-gcc"

@@ -1,7 +1,9 @@
 """Runs the selftest's tasks in a child process, and reports on them. This process never starts JAX."""
 
 import json
+import platform
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,13 +16,18 @@ from metalsafe.system.worker import Died, Raised, TimedOut, Worker, WorkerError
 
 FORMAT_VERSION = 1
 _MEASURING_SECONDS = 300
+_REAL_TIME = {"METALSAFE_EMULATOR_MACHINE": None}
+_NOTICE = (
+    "The selftest crashes the plugin on purpose, in child processes. macOS may say that Python quit unexpectedly, "
+    "which does no harm: choose Ignore."
+)
 _HAS_DEFECT = {"wrong": "wrong result", "error": "refused", "crash": "crash", "hang": "hang"}
 
 
 def main(output: Path, only: re.Pattern[str], emulator_options: dict[str, Any]) -> int:
     """0 if every cure works, 1 if some fail, and 2 if the test could not be made."""
     try:
-        with Worker("metalsafe.commands.selftest.tasks", prepare="describe") as child:
+        with Worker("metalsafe.commands.selftest.tasks", prepare="describe", environment=_REAL_TIME) as child:
             return _run(child, output, only, emulator_options)
     except WorkerError as error:
         print(f"metalsafe: JAX cannot start here ({first_line(error)}). `metalsafe doctor` says why.", file=sys.stderr)
@@ -39,7 +46,8 @@ def _outcome(child: Worker, task: str, rule: str) -> str:
 
 
 def _run(child: Worker, output: Path, only: re.Pattern[str], emulator_options: dict[str, Any]) -> int:
-    if any(emulator_options.values()) or (sys.platform != "darwin" and not child.ask("describe")["machine"]["plugin"]):
+    is_mac = platform.system() == "Darwin"
+    if any(emulator_options.values()) or not (is_mac or child.ask("describe")["machine"]["plugin"]):
         child.stop()
         _start_emulator(emulator_options)
     found = child.ask("describe")
@@ -53,6 +61,8 @@ def _run(child: Worker, output: Path, only: re.Pattern[str], emulator_options: d
         )
         print(f"metalsafe: {problem}.", file=sys.stderr)
         return 2
+    if is_mac and not machine["emulated"]:
+        print(_NOTICE, file=sys.stderr, flush=True)
     rows = []
     for number, (rule, defect) in enumerate(defects.items()):
         _show_progress(number, len(defects), rule)
@@ -84,7 +94,8 @@ def _is_paravirtual(machine: dict[str, Any]) -> bool:
     """A virtual Mac, such as a hosted CI runner, has no GPU of its own, and its defects need not be a real one's."""
     if machine["emulated"]:
         return False
-    answer = subprocess.run(["/usr/sbin/sysctl", "-n", "kern.hv_vmm_present"], capture_output=True, text=True)
+    sysctl = shutil.which("sysctl") or "/usr/sbin/sysctl"
+    answer = subprocess.run([sysctl, "-n", "kern.hv_vmm_present"], capture_output=True, text=True)
     return answer.stdout.strip() == "1"
 
 
@@ -92,7 +103,7 @@ def _start_emulator(options: dict[str, Any]) -> None:
     from metalsafe.emulator import build
     from metalsafe.emulator import settings as emulator_settings
 
-    chosen = emulator_settings.choose(options["plugin"], options["macos"], "values", options["faults"])
+    chosen = emulator_settings.choose(options["plugin"], options["macos"], "values", options["faults"], options["chip"])
     if chosen.needs_host:
         build.host_command()
     emulator_settings.announce(chosen)

@@ -11,7 +11,7 @@ import numpy as np
 
 import metalsafe
 from metalsafe import settings
-from metalsafe.backend import findings
+from metalsafe.backend import findings, hardware
 from metalsafe.commands.selftest import measuring
 from metalsafe.commands.selftest.closeness import difference
 from metalsafe.compat.names import enable_x64
@@ -34,10 +34,10 @@ def describe() -> dict[str, Any]:
         "plugin_version": plugin and installation.installed(plugin),
         **{name: installation.installed(name) for name in ("metalsafe", "jax", "jaxlib")},
         "python": platform.python_version(),
-        "macos": platform.mac_ver()[0],
+        "macos": installation.macos_text(),
         "architecture": platform.machine(),
         "device_kind": device.device_kind,
-        "emulated": platform.system() != "Darwin" or device.device_kind == "cpu",
+        "emulated": hardware.is_stand_in(device),
     }
     return {"machine": machine, "defects": {name: rule.defect.name for name, rule in RULES.items() if rule.example}}
 
