@@ -5,13 +5,11 @@ the real one, so the figures are the same on every run, however busy this machin
 """
 
 import argparse
-import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -94,17 +92,9 @@ PROGRAMS: list[Callable[[], Any]] = [
 ]  # fmt: skip
 
 
-def use_virtual_time() -> None:
-    time.sleep = lambda _: None  # type: ignore[assignment]
-    ticks = itertools.count()  # nothing takes no time at all
-    time.perf_counter = lambda: sum(clock.charged.values()) + 1e-6 * next(ticks)
-
-
 def _run_here(machine: str, virtual: bool) -> dict[str, float]:
     device.install(depth="nothing")
-    clock.install(clock.MACHINES[machine])
-    if virtual:
-        use_virtual_time()
+    clock.install(clock.MACHINES[machine], virtual=virtual)
     metalsafe.enable()
     seconds = {}
     for program in PROGRAMS:
@@ -122,11 +112,12 @@ def _run(machine: str, placement: str, store: str, virtual: bool) -> dict[str, f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("machines", nargs="*", default=list(clock.MACHINES), help=", ".join(clock.MACHINES))
+    names = [name for name, machine in clock.MACHINES.items() if machine.rates is None]
+    parser.add_argument("machines", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--virtual", action="store_true")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.machines) - set(clock.MACHINES):
+    if unknown := set(options.machines) - set(names):
         parser.error(f"there is no machine named {unknown.pop()}")
     for machine in options.machines:
         if options.child:

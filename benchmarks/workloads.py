@@ -59,10 +59,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)}")
     parser.add_argument("--macos", default="15", help="for the emulator")
+    parser.add_argument("--machine", default="quick_gpu", help="the emulator's invented machine")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):
         parser.error(f"there is no workload {min(unknown)}")
-    emulator = [] if ON_A_MAC else ["--emulate", "--macos", options.macos]
+    emulator = [] if ON_A_MAC else ["--emulate", "--macos", options.macos, "--machine", options.machine]
     rows = [_row(FOLDER / f"{name}.py", emulator) for name in options.names or names]
     head = ["Workload", "Result", "GPU segments", "CPU segments", "Arrays crossed", "Bytes", "Work on the GPU"]
     print_table([*head, "Time against the CPU"] if ON_A_MAC else head, rows)

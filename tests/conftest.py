@@ -1,11 +1,15 @@
-"""On Linux the tests run on the emulated GPU, and on a Mac that has a plugin on the real one."""
+"""On Linux the tests run on the emulated GPU, and on a Mac that has a plugin on the real one.
+
+On both, programs are placed by speed, but by that of an invented machine on a virtual clock. So no test depends on
+how fast or how busy this computer is.
+"""
 
 import os
 import signal
-import sys
 import tempfile
 
 import pytest
+from support.children import MACHINE, ON_A_MAC
 
 for name in [name for name in os.environ if name.startswith("METALSAFE") and "EMULATOR" not in name]:
     del os.environ[name]
@@ -15,14 +19,12 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 _store = tempfile.TemporaryDirectory()
 os.environ["METALSAFE_CACHE_DIR"] = _store.name
 
-if sys.platform != "darwin":
-    from metalsafe.emulator import device
-
-    device.install()
-
 import metalsafe  # noqa: E402
+from metalsafe.emulator import clock, device  # noqa: E402
 from metalsafe.ir import verifier  # noqa: E402
 
+os.environ.update(MACHINE)
+clock.inherit() if ON_A_MAC else device.install()
 verifier.AFTER_EVERY_PASS.append(verifier.verify)
 metalsafe.disable()  # so that a test can make its inputs uncounted, and meet the bare plugin; see `everywhere`
 
@@ -53,6 +55,13 @@ def _engine_never_fails():
     before = len(failures())
     yield
     assert not failures()[before:]
+
+
+@pytest.fixture
+def typical(tmp_path):
+    """A machine with the default rates, on which small work is faster on the CPU."""
+    with clock.running(clock.MACHINES["typical"], virtual=True), metalsafe.configure(cache_dir=tmp_path / "typical"):
+        yield
 
 
 @pytest.fixture

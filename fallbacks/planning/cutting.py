@@ -30,7 +30,7 @@ _NO_SHAPES_IN_PARAMETERS = frozenset({
 class Kind(enum.Enum):
     SEGMENT = enum.auto()
     STRETCHES = enum.auto()
-    DRIVEN = enum.auto()  # a loop whose every trip is long, or a branch; the host drives it
+    DRIVEN = enum.auto()  # a loop whose every trip is or may be long, or a branch; the host drives it
     TOO_LONG = enum.auto()
 
 
@@ -45,6 +45,7 @@ class Cutter:
     def __init__(self, block: Block, seconds: Seconds, target: Target) -> None:
         self._block, self._seconds, self._is_measured = block, seconds, target.is_measured
         self._cuts_loops = target.is_measured or target.store is not None
+        self._call_seconds = target.machine.gpu.call + target.machine.crossing
 
     def _kind(self, op: Op) -> Kind:
         seconds = self._seconds(op)
@@ -52,7 +53,13 @@ class Cutter:
             return Kind.TOO_LONG if self._is_measured and seconds > 2 * LONGEST_CALL else Kind.SEGMENT
         if not self._cuts_loops or not (self._longest(op) > LONGEST_CALL or any(map(costs.is_open, op.walk()))):
             return Kind.SEGMENT
-        return Kind.DRIVEN if op.name == "cond" or seconds > costs.trips(op) * LONGEST_CALL else Kind.STRETCHES
+        has_long_trips = seconds > costs.trips(op) * LONGEST_CALL or self._holds_heavy_open_loop(op)
+        return Kind.DRIVEN if op.name == "cond" or has_long_trips else Kind.STRETCHES
+
+    def _holds_heavy_open_loop(self, op: Op) -> bool:
+        """No stretch of the outer loop is then sure to be short, and a call for each of its trips costs little."""
+        inner = (x for x in op.walk() if self._is_measured and x is not op and costs.is_open(x))
+        return any(sum(map(self._seconds, loop.blocks[1].ops)) > self._call_seconds for loop in inner)
 
     def _longest(self, op: Op) -> float:
         """The estimate of a cond is that of its mean branch."""

@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
     emulator = _add_emulator_options(run)
     emulator.add_argument("--depth", help="how much to check: values (the default), compile, nothing or runtime")
+    emulator.add_argument("--machine", help="place by the speeds of an invented machine, such as nimble or quick_gpu")
     emulator.add_argument(
         "--with", action="append", default=[], dest="extras", metavar="PACKAGE", help="at depth runtime, fetch this too"
     )
@@ -76,7 +77,7 @@ def _add_emulator_options(parser: argparse.ArgumentParser) -> argparse._Argument
 
 def _run(options: argparse.Namespace) -> int:
     """run an unmodified script under metalsafe"""
-    given = [(f"--{name}", getattr(options, name)) for name in ("macos", "plugin", "chip", "depth")]
+    given = [(f"--{name}", getattr(options, name)) for name in ("macos", "plugin", "chip", "depth", "machine")]
     given += [*(("--fault", x) for x in options.fault), *(("--with", x) for x in options.extras)]
     flags = [f"{flag}={value}" for flag, value in given if value is not None]
     if flags and not options.emulate:

@@ -10,7 +10,7 @@ import traceback
 from types import FrameType
 from typing import Any, get_args
 
-from . import build, settings
+from . import build, machines, settings
 from .errors import EmulatorError, MacWouldCrash
 
 WOULD_CRASH, CANNOT_EMULATE = 3, 4  # exit statuses; argparse's for a bad option is 2
@@ -28,9 +28,14 @@ def main(argv: list[str]) -> int:
         parser.error(f"there is no script {options.script}")
     try:
         chosen = settings.choose(options.plugin, options.macos, options.depth, dict(options.fault), options.chip)
+        if options.machine is not None:
+            os.environ[machines.VARIABLE] = options.machine
+        machines.inherited()
     except ValueError as error:
         parser.error(str(error))
     if chosen.depth == "runtime":
+        if options.machine:
+            parser.error("--machine cannot be used with --depth runtime")
         return _run_on_runtime(parser, options, chosen)
     if options.extras:
         parser.error("--with needs --depth runtime")
@@ -47,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--plugin", choices=settings.PLUGINS, help="the GPU plugin (default: jax-metal)")
     parser.add_argument("--macos", type=int, metavar="N", help="major version of macOS (default: 15; 26 for jax-graft)")
     parser.add_argument("--chip", help="the Mac's chip, such as M2 (default: unknown, with the defects of all)")
+    parser.add_argument("--machine", help=f"invented speeds on a virtual clock: {', '.join(machines.MACHINES)}")
     parser.add_argument("--depth", choices=get_args(settings.Depth), default="values", help="how much to check")
     parser.add_argument(
         "--fault",

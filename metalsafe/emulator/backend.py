@@ -71,12 +71,19 @@ def refuse_to_run(executable: Any, error: BaseException) -> None:
 
 @functools.cache
 def _watch_runs() -> None:
-    # JAX's C++ dispatch takes over only after a call through this has succeeded.
+    def refuse(executable: Any) -> None:
+        if id(executable) in _refused:
+            raise copy.copy(_refused[id(executable)][1])
+
+    before_runs(refuse)  # JAX's C++ dispatch takes over only after a call from Python has succeeded
+
+
+def before_runs(action: Callable[[Any], None]) -> None:
+    """Has `action` see each executable, of any backend, that is about to be called from Python."""
     execute = xla_client.LoadedExecutable.execute_sharded
 
     def execute_sharded(executable: Any, *args: Any, **kwargs: Any) -> Any:
-        if id(executable) in _refused:
-            raise copy.copy(_refused[id(executable)][1])
+        action(executable)
         return execute(executable, *args, **kwargs)
 
     xla_client.LoadedExecutable.execute_sharded = execute_sharded

@@ -10,54 +10,28 @@ sleeps up. The sum is free of noise, while metalsafe sees only real time, as it 
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 from metalsafe.system import clock
+from metalsafe.system.store import Store
 
-from . import host_calls, stablehlo, work
+from . import backend, host_calls, machines, stablehlo, watchdog, work
+from .machines import MACHINES, Machine, Speeds
+
+__all__ = ["MACHINES", "Machine", "Speeds", "charged", "inherit", "install", "running", "slowed"]
 
 _FREE = {"constant", "reshape", "broadcast_in_dim", "return", "call", "optimization_barrier", "while", "case", "if"}
 _WINDOWED = {"dynamic_slice", "slice", "gather"}
+_CALLEES = {"call": "callee", "composite": "decomposition"}
 _SHORTEST_SLEEP = 2e-4
-
-
-@dataclasses.dataclass(frozen=True)
-class Speeds:
-    """One device, in seconds and per second. The default takes no time."""
-
-    compile: float = 0.0  # for each program
-    call: float = 0.0
-    trip: float = 0.0  # for each trip of a loop
-    operation: float = 0.0
-    flops: float = math.inf  # of matrix products and convolutions
-    elements: float = math.inf  # of all that has no rate of its own
-    lapack: float | None = None  # flops of factorizations and triangular solves; by default, as for products
-
-
-@dataclasses.dataclass(frozen=True)
-class Machine:
-    gpu: Speeds
-    cpu: Speeds
-
-
-# None of these is a real Mac. They are slow enough that the real work is lost in the sleeps.
-MACHINES = {
-    # A GPU that multiplies well, and is slow to start a call or a trip, as jax-metal is reported to be.
-    "slow_to_start": Machine(Speeds(0.03, 4e-3, 4e-3, 5e-5, 2.5e10, 4e8), Speeds(0.02, 4e-4, 2e-4, 1e-5, 2e9, 1e8)),
-    # A GPU whose loops and calls cost little.
-    "nimble": Machine(Speeds(0.03, 8e-4, 2e-4, 1e-5, 1e10, 8e8), Speeds(0.02, 4e-4, 2e-4, 1e-5, 1e9, 2e7)),
-    # A CPU that multiplies better than the GPU does.
-    "strong_cpu": Machine(Speeds(0.03, 3e-3, 2e-3, 4e-5, 2e9, 4e8), Speeds(0.02, 4e-4, 2e-4, 1e-5, 8e9, 5e7)),
-}
 
 # The seconds that each side has taken so far. Wait for a result before reading them.
 charged = {"gpu": 0.0, "cpu": 0.0}
@@ -72,13 +46,39 @@ def install(invented: Machine | None, *, virtual: bool = False) -> None:
     """Programs that this process compiles from now on run at these speeds; with None, at their own.
 
     It needs `device.install`, best with depth "nothing" or "compile": at "values" it prices the model of the GPU's
-    operations and not the operations themselves. Child processes do not inherit it.
+    operations and not the operations themselves. A machine that states its `rates` needs no stand-in.
 
     With `virtual`, nothing sleeps, and metalsafe reads the invented machine's time in place of the real one. It then
     takes the stand-in for a real GPU, and its choices do not depend on this computer's speed or load.
     """
     global machine
     machine, clock.virtual = invented, _now if virtual else None
+    if invented and invented.rates is not None:
+        _state_rates()
+
+
+def inherit() -> None:
+    """Installs the machine that the environment names, on the virtual clock, unless this process has chosen one."""
+    if machine is None and (invented := machines.inherited()):
+        install(invented, virtual=True)
+
+
+@functools.cache
+def _state_rates() -> None:
+    read = Store.read
+
+    def read_with_rates(store: Store, kind: str, name: str, parse: Callable[[dict[str, Any]], Any]) -> Any:
+        if machine and machine.rates is not None and (kind, name) == ("machine", "rates"):
+            return dict(machine.rates)
+        return read(store, kind, name, parse)
+
+    def charge(executable: Any) -> None:
+        if machine and machine.rates is not None:
+            side = "cpu" if executable.client.platform == "cpu" else "gpu"
+            _spend(side, getattr(machine, side).call)
+
+    Store.read = read_with_rates  # type: ignore[method-assign, assignment]
+    backend.before_runs(charge)
 
 
 def _now() -> float:
@@ -102,12 +102,19 @@ def running(invented: Machine, *, virtual: bool = False) -> Iterator[dict[str, f
 
 def slowed(module: Any, side: str, host_callbacks: list[Any]) -> Any:
     """The module for XLA to compile in this one's place, after the time that compiling takes."""
-    if machine is None:
+    if machine is None or machine.rates is not None:
         return module
-    speeds = getattr(machine, side)
+    speeds, module = getattr(machine, side), stablehlo.copy(module)
+    functions, timer = stablehlo.functions(module), watchdog.Timer(machine.watchdog, functools.partial(_spend, side))
     _spend(side, speeds.compile)
 
     def delay(block: Any, seconds: float = 0.0) -> None:
+        if seconds := seconds + straight(block):
+            host_calls.add(block, functools.partial(timer.add, seconds), host_callbacks)
+
+    def straight(block: Any) -> float:
+        """The seconds of a block but for those of its loops and branches, which it delays."""
+        seconds = 0.0
         for op in [inner.operation for inner in block]:
             name = op.name.partition(".")[2]
             if name == "while":
@@ -116,14 +123,20 @@ def slowed(module: Any, side: str, host_callbacks: list[Any]) -> Any:
             elif name in ("case", "if"):
                 for region in op.regions:
                     delay(region.blocks[0])
+            elif name in _CALLEES:
+                seconds += of_function(op.attributes[_CALLEES[name]].value)
             if name not in _FREE:
                 seconds += speeds.operation + _seconds(name, op, speeds)
-        if seconds:
-            host_calls.add(block, functools.partial(_spend, side, seconds), host_callbacks)
+        return seconds
 
-    module = stablehlo.copy(module)
-    for name, function in stablehlo.functions(module).items():
-        delay(function.entry_block, speeds.call if name == "main" else 0.0)
+    @functools.cache
+    def of_function(name: str) -> float:
+        return straight(functions[name].entry_block)
+
+    if side == "gpu" and machine.watchdog < math.inf:
+        timer.judge(functions["main"].entry_block, speeds.call + of_function("main"), host_callbacks)
+    else:
+        delay(functions["main"].entry_block, speeds.call)
     return module
 
 

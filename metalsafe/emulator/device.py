@@ -74,6 +74,7 @@ def install(
         if chosen.depth != "nothing":
             maintained.watch_transfers(chosen.plugin)
     compiler.compile_or_get_cached = _as_on_a_mac(compiler.compile_or_get_cached, chosen)
+    clock.inherit()
     installed = chosen
 
 

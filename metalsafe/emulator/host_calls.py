@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,31 +11,41 @@ from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 
 _TARGET = "metalsafe_emulator_call"
-_functions: list[Callable[[], None]] = []
+_functions: list[Callable[[], tuple[Any, ...]]] = []
 
 
 def add(block: Any, function: Callable[[], None], host_callbacks: list[Any]) -> None:
     """Each run of the block will call `function`. Compile the module with `host_callbacks`, which may grow."""
-
-    def with_no_results() -> tuple[()]:
-        function()
-        return ()
-
-    emit = functools.partial(mlir.custom_call, result_types=[], has_side_effect=True)
     with block.owner.context, mlir.ir.Location.unknown(), mlir.ir.InsertionPoint.at_block_begin(block):
-        if hasattr(callback, "emit_python_callback"):
-            # This JAX may have no plain C custom calls, but it takes any Python function as a callback.
-            index = {"index": mlir.ir_attribute(np.uint64(len(host_callbacks)))}
-            emit("xla_ffi_python_cpu_callback", operands=[], backend_config=index, api_version=4)
-            host_callbacks.append(with_no_results)
-        else:
-            _register()
-            _functions.append(function)
-            emit(_TARGET, operands=[mlir.ir_constant(np.int32(_functions.index(function)))], api_version=1)
+        _emit(function, [], [], host_callbacks)
 
 
-_TARGET_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32)))
-_call = _TARGET_TYPE(lambda _, operands: _functions[operands[0][0]]())
+def ask(function: Callable[[], bool], after: Sequence[Any], host_callbacks: list[Any]) -> Any:
+    """The function's answer as a value at the insertion point. It is asked once the values `after` are computed."""
+    flag = mlir.ir.RankedTensorType.get((), mlir.ir.IntegerType.get_signless(1))
+    return _emit(function, after, [flag], host_callbacks).result
+
+
+def _emit(function: Callable[[], Any], operands: Sequence[Any], results: list[Any], host_callbacks: list[Any]) -> Any:
+    def answers(*_: Any) -> tuple[Any, ...]:
+        answer = function()
+        return (np.asarray(answer),) if results else ()
+
+    emit = functools.partial(mlir.custom_call, result_types=results, has_side_effect=True)
+    if hasattr(callback, "emit_python_callback"):
+        # This JAX may have no plain C custom calls, but it takes any Python function as a callback.
+        index = {"index": mlir.ir_attribute(np.uint64(len(host_callbacks)))}
+        host_callbacks.append(answers)
+        return emit("xla_ffi_python_cpu_callback", operands=operands, backend_config=index, api_version=4)
+    _register()
+    _functions.append(answers)
+    return emit(_TARGET, operands=[mlir.ir_constant(np.int32(_functions.index(answers))), *operands], api_version=1)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_bool), ctypes.POINTER(ctypes.POINTER(ctypes.c_int32)))
+def _call(result: Any, operands: Any) -> None:
+    for answer in _functions[operands[0][0]]():
+        result[0] = bool(answer)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ def test_the_examples_print_what_the_manual_shows(tmp_path):
             exec(compile(code, "example.py", "exec"), globals())
             print({END!r})
     """
-    run = run_on_gpu(write_script(tmp_path, source), cwd=tmp_path)
+    run = run_on_gpu(write_script(tmp_path, source), "--machine=typical", cwd=tmp_path)
     assert run.stdout.split(END + "\n")[:-1] == [shown for _, shown in examples], run.stdout + run.stderr
 
 

@@ -210,8 +210,8 @@ def test_fallback_error_refuses_the_cpus_devices(everywhere):
 
 
 @traced_first
-def test_a_long_loop_of_small_steps_goes_to_the_cpus_devices_with_no_warning(everywhere):
-    with metalsafe.configure(placement="fastest"):
+def test_a_long_loop_of_small_steps_goes_to_the_cpus_devices_with_no_warning(everywhere, typical):
+    with metalsafe.configure(placement="auto"):
         assert run(mapped(lambda x: lax.fori_loop(0, 50_000, lambda _, y: jnp.cos(y), x)), ROWS) == (CPUS, [])
 
 

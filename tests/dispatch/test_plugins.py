@@ -242,7 +242,7 @@ def test_on_a_jax_that_the_wheel_refuses_the_stand_in_says_so_and_keeps_its_gaps
         import jax, metalsafe, numpy as np
         a = np.float32([[3, 1], [4, 2]])
         for function in (jax.numpy.linalg.qr, lambda a: jax.lax.linalg.householder_product(a, a[0])):
-            print(metalsafe.explain(function)(a).to_dict()["steps"][0]["device"])
+            print(metalsafe.explain(function)(a).to_dict()["steps"][-1]["device"])
         print(jax.numpy.linalg.qr(a)[1][0, 0])
         """,
     )

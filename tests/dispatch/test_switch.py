@@ -68,7 +68,9 @@ def test_complex_and_float64_arrays_across_eager_calls(everywhere, placement):
             np.testing.assert_allclose(z, np.array([1 + 2j, 3, 4j, -1]) * np.fft.fft(floats(4)) + 1j, rtol=1e-5)
             with enable_x64(True):
                 wide = jnp.asarray(np.full(4, 1 + 1e-12)) * x + jax.device_put(x, GPU) - 2 * x
-                assert (wide.dtype, wide.devices(), (wide > 0).devices()) == (np.float64, {CPU}, {GPU})
+                assert (wide.dtype, wide.devices()) == (np.float64, {CPU})
+                signs = wide > 0  # where speed decides, it stays where it was made, and is free to move
+                assert (signs.devices(), signs._committed) == ({GPU} if placement == "gpu" else {CPU}, False)
                 np.testing.assert_allclose(wide, 1e-12 * floats(4), rtol=1e-3)
             assert (jax.device_put(x, CPU) + 1).devices() == {CPU}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from support.children import ON_A_MAC
 
 import metalsafe
 from fuzz.generator import generate
@@ -17,7 +18,7 @@ from fuzz.noise import Noisy
 from fuzz.program import Function, Program, Step, Variable
 from fuzz.shrinker import shrink
 
-pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="a fault would kill the process on a real GPU")
+pytestmark = pytest.mark.skipif(ON_A_MAC, reason="a fault would kill the process on a real GPU")
 
 
 @pytest.mark.parametrize(
@@ -42,9 +43,8 @@ def vectors(count):
 
 @pytest.fixture
 def without_nan_rules():
-    metalsafe.configure(disable="nan")
-    yield
-    metalsafe.configure(disable=())
+    with metalsafe.configure(disable="nan", guard="off"):  # as the search runs, since the guard would mend the fault
+        yield
 
 
 def test_a_planted_fault_is_found_and_shrunk(without_nan_rules):

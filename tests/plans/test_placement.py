@@ -19,7 +19,7 @@ def cpu_only(x):
 
 
 @pytest.fixture
-def auto():
+def auto(typical):
     with metalsafe.configure(placement="auto"):
         yield
 
@@ -63,8 +63,11 @@ def test_light_work_on_a_large_array_stays_where_the_array_is(auto):
     assert report["bytes_crossing"] < 1000
 
 
-def test_a_program_with_no_choice_stays_on_the_gpu(auto):
-    assert plan_of(lambda x: lax.fori_loop(0, 1000, lambda _, y: y + 1, x), SMALL) == ["GPU"]
+def test_a_program_that_needs_no_help_goes_whole_to_the_faster_device(auto):
+    def function(x):
+        return lax.fori_loop(0, 1000, lambda _, y: y @ x, x)
+
+    assert (plan_of(function, SMALL), plan_of(function, LARGE)) == (["CPU"], ["GPU"])
 
 
 def in_scan(x):
@@ -82,7 +85,7 @@ def in_cond(x):
 
 
 @pytest.mark.parametrize("function", [in_scan, in_while, in_cond])
-def test_a_loop_is_moved_whole_or_driven_whichever_is_cheaper(function):
+def test_a_loop_is_moved_whole_or_driven_whichever_is_cheaper(typical, function):
     assert_same(function, SMALL, slack=10)
     with metalsafe.configure(placement="auto"):
         assert plan_of(function, SMALL) == ["CPU"]
@@ -126,12 +129,11 @@ def test_optional_rules_are_taken_only_where_they_beat_the_crossing(auto):
     def many_small(x):
         return lax.scan(lambda c, _: (c + jnp.linalg.cholesky(c @ c.mT), None), x, length=50)[0]
 
-    (stays,) = steps(many_small, jax.ShapeDtypeStruct((10_000, 4, 4), np.float32))
-    assert stays["device"] == "GPU"
-    assert "faster on the GPU" in stays["reasons"][0]["reason"]
-    (leaves,) = steps(jnp.linalg.cholesky, jax.ShapeDtypeStruct((128, 128), np.float32))
-    assert leaves["device"] == "CPU"
-    assert "faster on the CPU" in leaves["reasons"][0]["reason"]
+    report = metalsafe.explain(many_small)(jax.ShapeDtypeStruct((10_000, 4, 4), np.float32)).to_dict()
+    (stays,), (choice,) = report["steps"], report["choices"]
+    assert stays["device"] == "GPU" and choice["seconds"]["GPU"] < choice["seconds"]["CPU"]
+    leaves = metalsafe.explain(jnp.linalg.cholesky)(jax.ShapeDtypeStruct((128, 128), np.float32))
+    assert [step["device"] for step in leaves.to_dict()["steps"]] == ["CPU"] and "faster on the CPU" in str(leaves)
 
 
 def test_placement_cpu_compiles_nothing_for_the_gpu():

@@ -1,6 +1,8 @@
 """Runs scripts and the command in child processes that start as a user's would."""
 
+import importlib.util
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -8,14 +10,19 @@ from pathlib import Path
 
 import pytest
 
-ON_A_MAC = sys.platform == "darwin"
+ON_A_MAC = platform.system() == "Darwin"
 needs_emulator = pytest.mark.skipif(ON_A_MAC, reason="the emulator needs Linux")
+
+_PACKAGE = Path(importlib.util.find_spec("metalsafe").origin).parent
+_PATHS = [Path(__file__).parents[1], _PACKAGE / "emulator" / "site", os.environ.get("PYTHONPATH")]
+# By these a child can import `support`, and gets the tests' invented machine.
+MACHINE = {"METALSAFE_EMULATOR_MACHINE": "quick_gpu", "PYTHONPATH": os.pathsep.join(map(str, filter(None, _PATHS)))}
 
 
 def environment(cwd, **variables):
-    """No emulator and none of this process's settings; a store of its own, and `support` to import."""
+    """No emulator and none of this process's settings, but the invented machine and a store of its own."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith("METALSAFE") or k == "METALSAFE_EMULATOR_CACHE"}
-    return kept | {"METALSAFE_CACHE_DIR": str(cwd / "store"), "PYTHONPATH": str(Path(__file__).parents[1])} | variables
+    return kept | MACHINE | {"METALSAFE_CACHE_DIR": str(cwd / "store")} | variables
 
 
 def python(*arguments, cwd, executable=sys.executable, **variables):
