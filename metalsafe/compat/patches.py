@@ -5,7 +5,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from metalsafe.compat import backends, bridging, compilation_cache, fast_path, names, one_device, pmaps, wrappers
+from metalsafe.compat import (
+    backends,
+    bridging,
+    compilation_cache,
+    fast_path,
+    names,
+    one_device,
+    pmaps,
+    repeated_calls,
+    wrappers,
+)
 from metalsafe.compat.provenance import Origin
 
 
@@ -42,6 +52,18 @@ PATCHES = {
         fast_path.offering,
         "Hands a program to JAX's C++ dispatch only while nothing in it needs Python, such as a check.",
         takes="_ _ _ ...",
+    ),
+    "repeated_call": Patch(
+        "pjit:_run_python_pjit",
+        repeated_calls.after_tracing,
+        "Shortens the way of a call that is made again and again from Python, such as a plan's.",
+        optional=True,
+    ),
+    "older_repeated_call": Patch(
+        "pjit:_python_pjit_helper",
+        repeated_calls.before_tracing,
+        "The same, on earlier JAX.",
+        optional=True,
     ),
     "pmap": Patch(
         "interpreters.pxla:lower_parallel_callable",

@@ -25,6 +25,7 @@ from metalsafe.ir.nodes import Block
 from metalsafe.reports.counters import COUNTERS
 
 Options = tuple[tuple[str, Any], ...]  # the user's `compiler_options`
+_MANY_ARGUMENTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,11 @@ class Executable:
 
     def __init__(self, signature: Signature) -> None:
         self._signature, self.donated = signature, _usable_donations(signature)
+
+    @property
+    def may_stay_in_python(self) -> bool:
+        """Whether it pays to remember the way here: one check of each argument in Python is slow for many."""
+        return len(self._signature.arguments) > _MANY_ARGUMENTS or bool(self.donated)
 
     def unsafe_call(self, *arguments: Any) -> Any:
         raise NotImplementedError
@@ -116,6 +122,7 @@ def with_options(lower: Callable[[Options], Lowering], options: Options) -> Lowe
 class PlanExecutable(Executable):
     _auto_spmd_lowering = False
     fingerprint = None
+    may_stay_in_python = True
 
     def __init__(self, plan: Step, block: Block, signature: Signature, bound: Sequence[Any], mover: Mover) -> None:
         super().__init__(signature)

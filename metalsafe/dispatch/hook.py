@@ -13,7 +13,7 @@ import jax
 
 import _metalsafe_boot
 from metalsafe import changes, settings
-from metalsafe.compat import adapters, backends, marks, names, patches, pmaps, references
+from metalsafe.compat import adapters, backends, marks, names, patches, pmaps, references, repeated_calls
 from metalsafe.compat.arrays import placement_of
 from metalsafe.compat.names import MISSING
 from metalsafe.compat.provenance import Origin
@@ -79,7 +79,8 @@ def _on_gpu_start() -> None:
     patches.apply("array_device", lambda: _enabled and devices.gpu_placed_by_speed())
     for name in ("array_from_shards", "array_from_callback", "filled_array", "live_arrays", "no_tracing"):
         patches.apply(name)
-    patches.apply("no_real_tracing")
+    for name in ("no_real_tracing", "repeated_call", "older_repeated_call"):
+        patches.apply(name)
     for name in ("last_check", "client_compile", "client_compile_and_load", "client_deserialize", "compiled_call"):
         patches.apply(name, _check)
     patches.apply("compiling_ahead")
@@ -127,6 +128,7 @@ def forget_programs() -> None:
 
 def _forget_lowerings() -> None:
     _routes.clear()
+    repeated_calls.forget()
     if "metalsafe.backend.target" in sys.modules:
         sys.modules["metalsafe.backend.target"].forget_targets()
 

@@ -290,3 +290,27 @@ def test_repeated_calls_of_a_plan_follow_their_arguments():
     x.delete()
     with pytest.raises(Exception, match="deleted"):
         jitted(x)
+
+
+def test_a_repeated_call_of_a_plan_heeds_all_that_makes_jax_start_again(everywhere):
+    scale = [1.0]
+
+    def function(x):
+        return jnp.linalg.eigvals(x @ x).real.sum() * scale[0]
+
+    jitted, x = jax.jit(function), np.eye(3, dtype=np.float32)
+    kept = jitted.trace(x)  # which keeps the first jaxpr alive
+    with metalsafe.configure(fallback="quiet"):
+        assert [jitted(x) for _ in range(3)] == [3, 3, 3]
+        for _ in range(2):
+            assert jitted(jax.device_put(x, CPU)).devices() == {CPU}
+            assert jitted(jax.device_put(x, GPU)).devices() == {GPU}
+            with jax.default_device(CPU):
+                assert jitted(x).devices() == {CPU}
+            assert jitted(x).devices() == {GPU}
+        with jax.debug_nans(True), pytest.raises(FloatingPointError):
+            jitted(x * np.nan)
+        assert jax.vmap(jitted)(x[None]).shape == (1,)
+        scale[0] = 2.0
+        jitted.clear_cache()
+        assert jitted(x) == 6 and kept
