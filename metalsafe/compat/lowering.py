@@ -14,11 +14,15 @@ from metalsafe.compat.names import UNSPECIFIED, parameter_names
 from metalsafe.system.plugins import JAX_METAL
 
 _results_handler = names.find("interpreters.pxla:global_avals_to_results_handler", takes="_ _ _")
+_forget_pruned = names.find("interpreters.pxla:_dce_jaxpr evict_weakref", optional=True)
 
 
 def lower_with(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any:
     """JAX's own lowering, past the hook."""
-    return provenance.lowered(provenance.Origin.OURS, names.resolve_and_lower, arguments, jaxpr=jaxpr, **options)
+    lowering = provenance.lowered(provenance.Origin.OURS, names.resolve_and_lower, arguments, jaxpr=jaxpr, **options)
+    if options["keep_unused"] and _forget_pruned:
+        _forget_pruned(jaxpr)  # there JAX would cache the jaxpr under itself, and so never free it or its executable
+    return lowering
 
 
 @functools.cache
