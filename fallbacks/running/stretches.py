@@ -70,10 +70,10 @@ class Stretches(Step):
 
     def _on_gpu(self, step: Stretch, inputs: Data) -> Data | None:
         """None if the loop has left the GPU. It then starts anew, since the stretches so far are in doubt."""
-        state, schedule, short = inputs[: self._carries], step.schedule, self._short
-        allowance = FIRST_CHECK_SECONDS if step.record.checked is None else 0.0
+        state, schedule, short, made = inputs[: self._carries], step.schedule, self._short, 0
+        allowance, gap = FIRST_CHECK_SECONDS if step.record.checked is None else 0.0, _TO_THE_END
         while True:
-            limit = short if (is_paired := step.needs_pair) else self._long
+            limit = short if (is_paired := step.needs_pair) else min(self._long, gap)
             schedule.call_seconds, start = 0.0, clock.now()
             state, trips = self._stretch(state, inputs, limit)
             if step.avoid is not None:
@@ -82,11 +82,17 @@ class Stretches(Step):
             schedule.spent += seconds - schedule.call_seconds
             if trips < limit:
                 return state
-            schedule.calls -= 1  # the user counts whole loops
+            schedule.calls, made = schedule.calls - 1, made + trips  # the user counts whole loops
             self._long = _as_limit(min(limit * LONGEST_CALL / max(seconds, 1e-9), max(self._long, _GROWTH * limit)))
-            allowance -= step.check_seconds * is_paired
-            if is_paired and 4 * step.check_seconds < allowance and short < self._long:
-                short = min(4 * short, self._long)
+            gap -= trips * (gap < _TO_THE_END)
+            if is_paired:
+                allowance -= step.check_seconds
+                checks_left, gap = allowance // max(step.check_seconds, 1e-3), _TO_THE_END
+                if checks_left >= 4 and step.record.extent == step.extent:
+                    short, gap = min(4 * short, self._long), 0
+                elif checks_left >= 1:  # longer stretches tell no more of a chaotic loop, so short ones are spread out
+                    gap = max(made, int((step.trips - made - short) / checks_left) - short)
+            if gap <= 0:
                 step.demand_check()
 
     def _stretch(self, state: Data, inputs: Data, limit: int) -> tuple[Data, int]:

@@ -78,13 +78,17 @@ class _Noisy(Pass):
         elif op.name in _PRODUCTS:  # one factor of each term is enough
             operands = sorted(operands, key=lambda x: x.size)[:1]
         op.inputs = [self.shaken(x, before, spread * (spread > 1)) if x in operands else x for x in op.inputs]
-        return [self.shaken(y, after, spread) for y in super().visit(op)]
+        results = super().visit(op)
+        if op.name in _SUMS - _PRODUCTS and _is_small(op.output.dtype):
+            self._is_own, params = True, tuple(x for x in op.params.items() if not x[0].startswith("update_"))
+            results = self.call(_either_way, *results, self.size, *op.inputs, primitive=op.primitive, params=params)
+        return [self.shaken(y, after, spread) for y in results]
 
     def shaken(self, value: Value, units: float, spread: float = 0, exact_with: Sequence[Value] = ()) -> Value:
         """`units` are of each element's own size, and `spread` of the mean size of all."""
         if not value.size or not is_inexact(value.dtype):
             return value
-        if epsilon(value.dtype) > epsilon(np.dtype(np.float32)):
+        if _is_small(value.dtype):
             units, spread = _SMALL_TYPE_UNITS, min(spread, 0.5)
         self._is_own = True
         if value.shape not in self._bits:
@@ -110,6 +114,18 @@ def _units(op: Op) -> tuple[float, float, float]:
     return 16, 64, 16  # factorizations, FFTs and special functions, whose errors spread over the elements
 
 
+def _is_small(dtype: Any) -> bool:
+    return is_inexact(dtype) and dtype.itemsize < 4
+
+
+def _either_way(result: Any, size: Any, *operands: Any, primitive: Any, params: tuple[tuple[str, Any], ...]) -> Any:
+    """The CPU rounds each partial sum of a small type, and a GPU may not. So some runs add in float32."""
+    wide = [x.astype(np.float32) if _is_small(x.dtype) else x for x in operands]
+    compute = getattr(lax, primitive.name.replace("-", "_")) if "scatter-" in primitive.name else primitive.bind
+    given = {name: item for name, item in params if name != "out_sharding" or compute == primitive.bind}
+    return jnp.where(size > 0, compute(*wide, **given).astype(result.dtype), result)
+
+
 def _random_bits(seed: Any, *, shape: tuple[int, ...]) -> Any:
     bits = lax.iota(np.uint32, math.prod(shape)).reshape(shape) + seed * np.uint32(0x9E3779B9)
     for factor in (0x85EBCA6B, 0xC2B2AE35):
@@ -119,7 +135,7 @@ def _random_bits(seed: Any, *, shape: tuple[int, ...]) -> Any:
 
 def _shake(x: Any, bits: Any, factor: Any, step: Any, size: Any, *operands: Any, spread: float) -> Any:
     """In few passes over the array, since a noisy program has this after nearly every operation."""
-    is_small = epsilon(x.dtype) > epsilon(np.dtype(np.float32))
+    is_small = _is_small(x.dtype)
     wide = x.astype(np.float32) if is_small else x
     step = (step * (lax.sign(size) if is_small else size)).astype(wide.dtype)
     step *= wide.dtype.type(1 + 0.7j if x.dtype.kind == "c" else 1)

@@ -7,6 +7,7 @@ own operands. So rounding does not build up, however chaotic the program, and a 
 import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,11 +26,10 @@ from metalsafe.ir.nodes import Block, Op, Value, closed
 from metalsafe.ir.rounding import rounds
 from metalsafe.rewrites.algorithms.cuts import cuts
 from metalsafe.rewrites.algorithms.geometry import is_unfit
-from metalsafe.system import clock
 
 LEAST_PART_BYTES, MOST_PART_BYTES = 16 << 20, 256 << 20
-LOOP_SECONDS = 1.0  # for all the loops of a program, beyond their first trips
-MOST_TRIPS, _LEAST_TRIPS = 1024, 3
+LOOP_SECONDS = 1.0  # estimated, for the trips of one loop; ten times as long once it is known to be wrong
+_LEAST_TRIPS, _TRIP_SECONDS = 3, 7e-4
 SAMPLE_FLOPS = 1e10  # of one product
 Compiling = Callable[[], contextlib.AbstractContextManager[None]]
 Known = dict[Value, Datum]
@@ -63,7 +63,7 @@ class OperationCheck:
         self._part_bytes = min(max(size // 8, LEAST_PART_BYTES), MOST_PART_BYTES)
         self._parts: dict[Block, list[tuple[Op | _Part, list[Value]]]] = {}
         self._kinds: set[Any] = set()
-        self._loop_seconds, self._every_trip = 0.0, False
+        self._every_trip = False
         self.wrong: dict[Op, None] = {}
         self.difference = 0.0
 
@@ -72,7 +72,7 @@ class OperationCheck:
 
         With `every_trip`, it compares all the trips that it makes, and otherwise ever fewer.
         """
-        self._loop_seconds, self._every_trip, self.difference = 0.0, every_trip, 0.0
+        self._every_trip, self.difference = every_trip, 0.0
         return self._block(self._code.block, dict(zip(self._code.block.inputs, inputs)), compares=True)
 
     def _block(self, block: Block, known: Known, *, compares: bool, is_nested: bool = False) -> list[Datum]:
@@ -101,14 +101,16 @@ class OperationCheck:
         if op.name == "cond":
             branch = op.blocks[int(np.clip(host(operands[0]), 0, len(op.blocks) - 1))]
             return self._block(branch, dict(known), compares=compares, is_nested=is_nested)
-        count, length = op.params.get("carries", len(operands)), op.params.get("length", MOST_TRIPS)
+        count, length = op.params.get("carries", len(operands)), op.params.get("length", sys.maxsize)
         state, xs = operands[:count], list(map(host, operands[count:]))
         stacks, due = [np.zeros(*value.type) for value in op.outputs[count:]], 0.0
-        for trip, row in enumerate(range(length)[:: -1 if op.params.get("reverse") else 1][:MOST_TRIPS]):
-            if trip >= _LEAST_TRIPS and (is_nested or self._loop_seconds > LOOP_SECONDS * (1 + 9 * self._every_trip)):
-                break
-            start, is_due = clock.now(), compares and (self._every_trip or trip >= due)
-            due = max(due + 1, due * 1.4) if is_due else due
+        machine = self._code.target.machine
+        seconds = machine.on_cpu(op) / costs.trips(op) + _TRIP_SECONDS + machine.gpu.call
+        most = 0 if is_nested else int(LOOP_SECONDS * (1 + 9 * self._every_trip) / seconds)
+        rows = range(length)[:: -1 if op.params.get("reverse") else 1][: max(most, _LEAST_TRIPS)]
+        for trip, row in enumerate(rows):
+            is_due = compares and (self._every_trip or trip >= due or row == rows[-1])
+            due = max(due + 1, due * 1.25) if is_due else due
             for block in op.blocks:
                 given = dict(zip(block.inputs, [*state, *(Datum(x.dtype, x[row, ...]) for x in xs)]))
                 results = self._block(block, known | given, compares=is_due, is_nested=True)
@@ -117,7 +119,6 @@ class OperationCheck:
             state = results[:count]
             for stack, datum in zip(stacks, results[count:]):
                 stack[row if trip else ...] = host(datum)
-            self._loop_seconds += (clock.now() - start) * (trip >= _LEAST_TRIPS)  # the first ones compile
             if self.wrong:
                 break
         return [*state, *(Datum(stack.dtype, stack) for stack in stacks)]
@@ -196,8 +197,11 @@ class _Part:
             else:
                 inner.update(zip(op.outputs, copy.outputs))
         self.operands, self._alone.inputs = list(inputs), list(inputs.values())
-        # A compiler may compute such a value twice, and round it otherwise for the operation than for us.
-        self._rounded = {new for old, new in inputs.items() if old.value.maker in is_given and rounds(old.value.maker)}
+        # A compiler may compute a rounded value twice, and round it otherwise for the operation than for us.
+        rounded: set[Value] = set()
+        for op in ops:
+            rounded.update(op.outputs if rounds(op) or not rounded.isdisjoint(op.inputs) else ())
+        self._rounded = {new for old, new in inputs.items() if old.value in rounded}
 
     @functools.cached_property
     def on_gpu(self) -> Callable[[Sequence[Datum]], list[Datum]]:

@@ -167,6 +167,10 @@ HEALTHY = {
     "rows_of_all_sizes": lambda x: (x * jnp.logspace(-6, 6, 64, dtype=np.float32)[:, None]) @ W,
     "floor_of_a_quotient": lambda x: jnp.floor(jnp.round(x * 9) * 0.1 / (0.1 + 0 * x)),
     "ill_conditioned": lambda x: jnp.linalg.solve(x[:8, :3] @ x[:3, :8] + 1e-4 * jnp.eye(8), x[0, :8]),
+    "long_sums_in_bfloat16": lambda x: [
+        lax.reduce(y := jnp.tile(jnp.cos(x), (16, 1)).astype(jnp.bfloat16), jnp.bfloat16(0), lax.add, [0]),
+        y.at[0 * y.argmax(1)].add(y),
+    ],
     "newton": newton,
 }
 
@@ -229,3 +233,12 @@ def test_off_is_the_only_way_to_go_without():
     with metalsafe.configure(guard="off"):
         result, blamed, (check,) = run(jnp.cos, X, cos=lambda y, _: y * 0)
     assert (blamed, check.state, result.any()) == ([], "off", False)
+
+
+@pytest.mark.parametrize("trips", [300, 3000])
+def test_a_fault_late_in_a_chaotic_loop(trips, monkeypatch):
+    def function(x):
+        return lax.scan(lambda x, t: (3.1 * jnp.sin(x + t), None), x, jnp.linspace(0, 60, trips))[0]
+
+    monkeypatch.setattr("metalsafe.fallbacks.running.stretches.FIRST_CHECK_SECONDS", 1e3)  # whatever the load
+    assert run(function, X[0], sin=lambda y, x: jnp.where(x > 30, 0, y))[1] == ["sin"]
