@@ -84,7 +84,7 @@ class OperationCheck:
                 known.update(zip(part.outputs, self._control(part, known, compares, is_nested)))
             else:
                 with self._compiling():
-                    on_gpu, _ = part.on_gpu, compares and part.checked and part.alone
+                    on_gpu = part.compiled(compares)
                 known.update(zip(part.block.outputs, on_gpu([known[x] for x in part.block.inputs])))
                 if compares:
                     self._compare(part, known)
@@ -203,8 +203,14 @@ class _Part:
             rounded.update(op.outputs if rounds(op) or not rounded.isdisjoint(op.inputs) else ())
         self._rounded = {new for old, new in inputs.items() if old.value in rounded}
 
+    def compiled(self, compares: bool) -> Callable[[Sequence[Datum]], list[Datum]]:
+        """The GPU's program. It compiles the CPU's too, if that will be needed."""
+        if "_on_gpu" not in vars(self) or (compares and self.checked and "alone" not in vars(self)):
+            interruptibly(lambda: (self._on_gpu, compares and self.checked and self.alone))
+        return self._on_gpu
+
     @functools.cached_property
-    def on_gpu(self) -> Callable[[Sequence[Datum]], list[Datum]]:
+    def _on_gpu(self) -> Callable[[Sequence[Datum]], list[Datum]]:
         code = GpuCode(self.block, self._whole.target, self._whole.name)
         if code.repair.blocked:
             raise Unverifiable(f"the GPU cannot compute its {next(iter(code.repair.blocked)).name} alone")

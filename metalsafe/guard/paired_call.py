@@ -24,7 +24,6 @@ T = TypeVar("T")
 MOST_CPU_SECONDS = 10.0  # estimated, for one run; beyond this or the next, only a sample is checked
 MOST_MEMORY = 0.6  # of the machine's, for both sides together
 _TIMING_SECONDS, _MOST_RUNS = 0.25, 4  # for the runs that settle a close result
-_PROMPT_SECONDS = 0.05  # a shorter wait needs no thread to keep Ctrl-C prompt
 
 
 def timed(call: Callable[[], T]) -> tuple[T, float]:
@@ -61,7 +60,7 @@ class CpuSide:
 
     def __init__(self, code: GpuCode) -> None:
         self._code, self._mover = code, Mover(code.target)
-        self.compile_seconds, self._latest_seconds = 0.0, float("inf")
+        self.compile_seconds = 0.0
         self.operations: Any = None  # the check by operation, once that has been needed
 
     def is_affordable(self, share: float) -> bool:
@@ -102,11 +101,9 @@ class CpuSide:
     def run(self, arguments: Sequence[Any], *noise: Any) -> tuple[list[Any], float]:
         """The results as NumPy arrays, and the seconds."""
         program = self._noisy if noise else self.program
-        call = functools.partial(timed, lambda: program(*arguments, *(put(x, self._mover.cpu) for x in noise)))
-        results, self._latest_seconds = (
-            waiting.interruptibly(call) if self._latest_seconds > _PROMPT_SECONDS else call()
-        )
-        return list(map(np.asarray, results[: len(self._code.block.outputs)])), self._latest_seconds
+        given = [*arguments, *(put(x, self._mover.cpu) for x in noise)]
+        results, seconds = waiting.interruptibly(lambda: timed(lambda: program(*given)))
+        return list(map(np.asarray, results[: len(self._code.block.outputs)])), seconds
 
     def compare(self, arguments: Sequence[Any], outputs: Sequence[Datum], expected: list[Any]) -> Agreement:
         """It empties `expected`, to free its memory."""

@@ -4,7 +4,6 @@ It holds shapes and types, and none of the user's values, names or paths. It is 
 """
 
 import hashlib
-import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -120,7 +119,7 @@ class Script:
         versions = [f"{name} {installation.installed(name) or '(emulated)'}" for name in (plugin, "jax", "jaxlib")]
         self.definitions = _SCRIPT.format(
             symptom=f"{plugin} {symptom.value}",  # and not the error's own text, which may name a file
-            versions=", ".join([*versions, f"macOS {platform.mac_ver()[0]}"]),
+            versions=", ".join([*versions, f"macOS {installation.macos_text()}"]),
             types=[(value.shape, value.dtype.name) for value in self.program.inputs],
             tolerance=TOLERANCE,
             function=function_source("program", self.program),

@@ -13,7 +13,7 @@ import jax
 from metalsafe.backend.lowering import GpuCode
 from metalsafe.backend.target import Target
 from metalsafe.errors import FallbackError, RuleError, first_line
-from metalsafe.guard import after_crash, crash_marks, history, signals, waiting
+from metalsafe.guard import after_crash, crash_marks, history, waiting
 from metalsafe.guard.history import Avoid, Record, fingerprint
 from metalsafe.guard.signals import Ending
 from metalsafe.reasons import Reason, Why
@@ -109,8 +109,7 @@ class Watch:
         return is_new and after_crash.takes(store, (op.name for op in self._code.block.walk()))
 
     def compile(self, compile_here: Callable[[], T]) -> T:
-        # XLA starts threads as it compiles, and runs no callback then.
-        return self._watched("compile", signals.stops_elsewhere()(compile_here), None)
+        return self._watched("compile", compile_here, None)
 
     def run(self, call: Callable[[], T], arguments: Callable[[], list[Any]]) -> T:
         """`call` must wait for its results. `arguments` gives the inputs of the code's block as NumPy arrays."""
@@ -121,6 +120,7 @@ class Watch:
         if (store := self._store) is None:
             yield
             return
+        waiting.prepare()
         with crash_marks.marked(store, fingerprint(self._code), activity):
             start = time.monotonic()
             try:
@@ -135,10 +135,9 @@ class Watch:
             return action()
         if (trial := self._trial) and not trial.is_over:
             self.failing_safe(lambda: trial.make(fetch))
-        # The thread comes first: while it starts, a stop goes to one of XLA's threads, which cannot write in the mark.
-        with waiting.caller() as interruptibly, self.marked(activity):
+        with self.marked(activity):
             try:
-                return interruptibly(action)
+                return waiting.interruptibly(action)
             except Exception as error:
                 from metalsafe.guard.suspects import after_error
 

@@ -39,7 +39,9 @@ def second_store(tmp_path):
 def moved(folder, *names, release=RELEASED, after="", **options):
     """What that release's script prints of these programs. The script checks the values."""
     source = (release / "programs.py").read_text().replace("sys.argv[1:]", repr(names)) + after
-    done = Forked(folder, source, **{"METALSAFE_PLACEMENT": "gpu"} | options).wait()
+    done = Forked(
+        folder, source, **{"METALSAFE_PLACEMENT": "gpu", "METALSAFE_EMULATOR_MACHINE": "typical"} | options
+    ).wait()
     assert done.returncode == 0 and "goes on without" not in done.stderr, done.stderr
     return done.result
 
@@ -74,7 +76,9 @@ def test_its_dead_mark_is_routed_round(tmp_path, store):
 
 
 @pytest.mark.filterwarnings("error")
-def test_every_record_of_the_second_store_opens(second_store):
+def test_every_record_of_the_second_store_opens(second_store, monkeypatch):
+    monkeypatch.setattr("metalsafe.emulator.clock.machine", None)  # whose rates would hide the store's
+
     def read(kind, parse, name="*"):
         return [second_store.read(kind, path.stem, parse) for path in second_store.folder.glob(f"{kind}/{name}.json")]
 
@@ -101,6 +105,7 @@ def test_the_second_stores_rates_and_choice_hold(tmp_path, second_store):
     """Nothing is compiled for the GPU, neither to measure it nor for a paired call."""
     after = "from metalsafe.emulator import device\nprint(json.dumps([x.platform for x in device.compilations]))"
     options = {"release": RELEASED / "second", "after": after, "METALSAFE_PLACEMENT": "fastest"}
+    options["METALSAFE_EMULATOR_MACHINE"] = "nimble"  # it states no rates
     assert set(moved(tmp_path, "timed", **options)) == {"cpu"}
 
 

@@ -64,8 +64,7 @@ def test_a_stop_inside_a_first_run_leaves_nothing(tmp_path, how):
     assert not list(tmp_path.glob("store/**/marks/*")) and not records(tmp_path, "history", "ending")
 
 
-@pytest.mark.parametrize("starts_before", [0, 1], ids=["compile", "run"])
-def test_a_stop_while_a_thread_starts_is_no_kill(tmp_path, starts_before):
+def test_a_stop_while_a_thread_starts_is_no_kill(tmp_path):
     """The C library blocks signals while it starts a thread, so the system gives them to one of XLA's."""
     code = f"""
     def stopped(thread):
@@ -73,8 +72,7 @@ def test_a_stop_while_a_thread_starts_is_no_kill(tmp_path, starts_before):
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(60)
     jax.devices()
-    starts = iter([threading.Thread.start] * {starts_before} + [stopped])
-    threading.Thread.start = lambda thread: next(starts)(thread)
+    threading.Thread.start = stopped
     loop(0, {ENDLESS})"""
     assert start(tmp_path, code).wait().returncode == -signal.SIGTERM
     assert start(tmp_path, "loop(0, 10); tell()").wait().result == {"moved": [], "probed": 0}

@@ -38,7 +38,7 @@ SCRIPT = """
         states = [x]
         for _ in range(count):
             states.append(step(states[-1], x))
-        assert len({state.device for state in states[1:]}) == 1, "the device changed between calls"
+        assert len({frozenset(state.devices()) for state in states[1:]}) == 1, "the device changed between calls"
         return states[-1]
 
     def loop(side, trips):
@@ -52,7 +52,7 @@ SCRIPT = """
     ).items():
         result = program()
         bits = hashlib.md5(np.asarray(result)).hexdigest()
-        found[name] = [result.device.platform == "cpu", placement_of(result)[1], bits]
+        found[name] = [result.devices() == {jax.devices("cpu")[0]}, placement_of(result)[1], bits]
     print(json.dumps({"results": found, "compiled": len(device.compilations), **metalsafe.stats()}))
 """
 
@@ -108,6 +108,7 @@ class Invented:
 @pytest.fixture
 def fastest(tmp_path, monkeypatch):
     """On a machine that has exactly the default rates."""
+    monkeypatch.setattr("metalsafe.emulator.clock.machine", None)  # whose rates would need no measuring
     monkeypatch.setattr(calibration, "Calibration", Invented)
     monkeypatch.setattr(Invented, "count", 0)
     with metalsafe.configure(placement="fastest", cache_dir=tmp_path):
@@ -143,6 +144,7 @@ def test_nothing_moves_for_speed_where_the_user_forbids_it(fastest, settings):
 
 @needs_emulator
 def test_auto_means_fastest_on_a_real_gpu_only(fastest, monkeypatch):
+    monkeypatch.setattr("metalsafe.system.clock.virtual", None)
     with metalsafe.configure(placement="auto"):
         assert plan_of(long_and_small, floats(3)) == ["GPU"]
     monkeypatch.setattr(hardware, "is_stand_in", lambda _: False)
@@ -220,13 +222,13 @@ def test_a_gpu_that_cannot_be_measured_gets_a_warning_and_the_defaults(fastest, 
         assert plan_of(long_and_small, floats(3)) == ["CPU"]
 
 
-def test_the_defaults_follow_the_published_timings():
+def test_the_defaults_follow_the_published_timings(typical):
     assert default_machine("jax-graft").gpu.trip == 4e-6
     assert metalsafe.explain(jnp.linalg.cholesky)(jax.ShapeDtypeStruct((4096, 4096), np.float32)).gpu_share < 0.01
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_move_for_speed_is_no_fallback():
+def test_a_move_for_speed_is_no_fallback(typical):
     def function(x):
         return abs(jnp.fft.fft(x))
 
@@ -239,7 +241,7 @@ def test_no_work_is_no_share_on_the_gpu(tmp_path):
     assert python("-c", "import metalsafe; print(metalsafe.stats()['gpu_share'])", cwd=tmp_path).stdout == "0.0\n"
 
 
-def test_an_argument_on_the_other_device_crosses_once_and_its_copy_goes_with_it(fastest, monkeypatch):
+def test_an_argument_on_the_other_device_is_kept_and_its_copy_goes_with_it(fastest, monkeypatch):
     monkeypatch.setattr(Invented, "slowdown", 1e-3)
     monkeypatch.setattr("metalsafe.guard.lifecycle.faster_side", lambda *_: "GPU")
     monkeypatch.setattr("metalsafe.guard.schedule._TIMER.call_later", lambda *_: True)
@@ -250,7 +252,7 @@ def test_an_argument_on_the_other_device_crosses_once_and_its_copy_goes_with_it(
         return {id(array) for array in GPU.client.live_arrays() if array.shape == (1200, 1201)}
 
     function, x = metalsafe.jit(lambda x, weights: x @ weights @ weights.T), np.ones((1200, 1200), np.float32)
-    x, first = function(x, weights), copies()
+    x, first = function(function(x, weights), weights), copies()  # a copy is kept once it is needed again
     for _ in range(3):
         x = function(x, weights)
     assert x.devices() == {GPU} and np.asarray(x).min() == 1 and copies() == first != set()

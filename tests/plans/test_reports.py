@@ -59,7 +59,7 @@ def test_the_users_text_stays_text_in_a_notebook():
     assert "&lt;script&gt;&amp;" in metalsafe.explain(function)(1.0)._repr_html_()
 
 
-def test_advice_only_where_the_cpu_would_win():
+def test_advice_only_where_the_cpu_would_win(typical):
     def chain(x):
         return lax.fori_loop(0, 1000, lambda _, y: jnp.tanh(y @ y), x)
 
