@@ -11,7 +11,7 @@ from metalsafe.backend import costs
 from metalsafe.backend.memory import last_uses
 from metalsafe.backend.target import Target
 from metalsafe.fallbacks.planning.speculation import outer_values
-from metalsafe.fallbacks.running.stretches import LONGEST_CALL
+from metalsafe.fallbacks.running.stretches import FOLLOWED_TRIPS, LONGEST_CALL
 from metalsafe.ir.builder import new_op
 from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.ir.passes import Pass
@@ -51,7 +51,8 @@ class Cutter:
         seconds = self._seconds(op)
         if not op.blocks:
             return Kind.TOO_LONG if self._is_measured and seconds > 2 * LONGEST_CALL else Kind.SEGMENT
-        if not self._cuts_loops or not (self._longest(op) > LONGEST_CALL or any(map(costs.is_open, op.walk()))):
+        is_long = self._longest(op) > LONGEST_CALL or _steps(op) > FOLLOWED_TRIPS
+        if not self._cuts_loops or not (is_long or any(map(costs.is_open, op.walk()))):
             return Kind.SEGMENT
         has_long_trips = seconds > costs.trips(op) * LONGEST_CALL or self._holds_heavy_open_loop(op)
         return Kind.DRIVEN if op.name == "cond" or has_long_trips else Kind.STRETCHES
@@ -126,6 +127,11 @@ def resumable(loop: Op) -> Block:
     with build.replacing(loop):
         inputs = [*(Value(*x.type) for x in loop.inputs), *(x.fresh() for x in outer), counter()]
         return prune(build.block(inputs, stretch))
+
+
+def _steps(op: Op) -> int:
+    """The user's own trips, also of a scan that has been unrolled into a while loop."""
+    return costs.trips(op) * (op.params.get("unroll", 1) if op.name == "while" else 1)
 
 
 def _cut_of(op: Op) -> Any:

@@ -17,6 +17,7 @@ from metalsafe.system import clock
 
 LONGEST_CALL = 0.5  # seconds of one GPU call. macOS was reported to end those that take seconds.
 FIRST_CHECK_SECONDS = 0.3  # for which the first call goes on pairing ever longer stretches
+FOLLOWED_TRIPS = 1000  # about as many as the guard's check by operation follows
 _SHORTEST = 0.02  # seconds that can be timed
 _GROWTH, _TO_THE_END = 16, 2**31 - 1
 
@@ -52,7 +53,9 @@ class Stretches(Step):
             gpu, cpu = (max(x / step.trips, 1e-9) for x in (step.stage.seconds, machine.all_on_cpu(step.code.block)))
             timeable = max(_SHORTEST, 8 * (machine.gpu.call + machine.crossing)) / gpu
             self._long = _as_limit(LONGEST_CALL / 2 / gpu)
-            self._short = min(_as_limit(min(max(timeable, 2), FIRST_CHECK_SECONDS / 4 / cpu)), self._long)
+            self._short = min(
+                _as_limit(min(max(timeable, 2), FIRST_CHECK_SECONDS / 4 / cpu, FOLLOWED_TRIPS / 2)), self._long
+            )
 
     def parts(self) -> Sequence[Step]:
         return [self._step]
@@ -70,35 +73,58 @@ class Stretches(Step):
 
     def _on_gpu(self, step: Stretch, inputs: Data) -> Data | None:
         """None if the loop has left the GPU. It then starts anew, since the stretches so far are in doubt."""
-        state, schedule, short, made = inputs[: self._carries], step.schedule, self._short, 0
-        allowance, gap = FIRST_CHECK_SECONDS if step.record.checked is None else 0.0, _TO_THE_END
+        state, schedule, pairing = inputs[: self._carries], step.schedule, _Pairing(step, self._short)
         while True:
-            limit = short if (is_paired := step.needs_pair) else min(self._long, gap)
+            limit = min(self._long, pairing.short if (is_paired := step.needs_pair) else pairing.gap)
             schedule.call_seconds, start = 0.0, clock.now()
-            state, trips = self._stretch(state, inputs, limit)
+            after, trips = self._stretch(state, inputs, limit)
             if step.avoid is not None:
                 return None
             seconds = schedule.call_seconds or clock.now() - start  # the first, if the guard has timed it
             schedule.spent += seconds - schedule.call_seconds
+            if seconds > 2 * LONGEST_CALL and not is_paired and self._shortens(step, min(limit, max(trips, 1))):
+                continue  # its trips have grown longer, and macOS may have ended it
             if trips < limit:
-                return state
-            schedule.calls, made = schedule.calls - 1, made + trips  # the user counts whole loops
+                return after
+            state, schedule.calls = after, schedule.calls - 1  # the user counts whole loops
             self._long = _as_limit(min(limit * LONGEST_CALL / max(seconds, 1e-9), max(self._long, _GROWTH * limit)))
-            gap -= trips * (gap < _TO_THE_END)
-            if is_paired:
-                allowance -= step.check_seconds
-                checks_left, gap = allowance // max(step.check_seconds, 1e-3), _TO_THE_END
-                if checks_left >= 4 and step.record.extent == step.extent:
-                    short, gap = min(4 * short, self._long), 0
-                elif checks_left >= 1:  # longer stretches tell no more of a chaotic loop, so short ones are spread out
-                    gap = max(made, int((step.trips - made - short) / checks_left) - short)
-            if gap <= 0:
-                step.demand_check()
+            pairing.note(trips, is_paired, self._long)
+
+    def _shortens(self, step: Stretch, trips: int) -> bool:
+        """Whether a stretch that took too long can be made again: with fewer trips, or as a paired call."""
+        if not step.code.target.is_measured:
+            return False
+        self._long = _as_limit(trips / 8)
+        if trips == 1 and step.code.target.store:
+            step.demand_check()
+        return trips > 1 or step.needs_pair
 
     def _stretch(self, state: Data, inputs: Data, limit: int) -> tuple[Data, int]:
         bound = Datum(np.dtype(np.int32), np.array(limit, np.int32))
         *state, made = self._step.run([*state, *inputs[self._carries :], bound])
         return state, int(self._mover.to_host(made))
+
+
+class _Pairing:
+    """Has more stretches of a loop's first call paired, for as long as that is cheap."""
+
+    def __init__(self, step: Stretch, short: int) -> None:
+        self._step, self._made = step, 0
+        self._seconds_left = FIRST_CHECK_SECONDS if step.record.checked is None else 0.0
+        self.short, self.gap = short, _TO_THE_END  # the trips of the next paired stretch, and until it
+
+    def note(self, trips: int, was_paired: bool, longest: int) -> None:
+        step, self._made = self._step, self._made + trips
+        self.gap -= trips * (self.gap < _TO_THE_END)
+        if was_paired:
+            self._seconds_left -= step.check_seconds
+            checks_left, self.gap = self._seconds_left // max(step.check_seconds, 1e-3), _TO_THE_END
+            if checks_left >= 4 and step.record.extent == step.extent:
+                self.short, self.gap = min(4 * self.short, longest), 0
+            elif checks_left >= 1:  # longer stretches tell no more of a chaotic loop, so short ones are spread out
+                self.gap = max(self._made, int((step.trips - self._made - self.short) / checks_left) - self.short)
+        if self.gap <= 0:
+            step.demand_check()
 
 
 def _as_limit(trips: float) -> int:
