@@ -14,7 +14,7 @@ from metalsafe.fallbacks.planning.placement import Placer
 from metalsafe.fallbacks.planning.stages import notes_on, rules_of, stage_of
 from metalsafe.fallbacks.running.loops import DrivenCond, DrivenScan, DrivenWhile
 from metalsafe.fallbacks.running.steps import Callback, Conversion, CpuSegment, GpuSegment, Plan, Speculation, Step
-from metalsafe.fallbacks.running.stretches import LONGEST_CALL, Stretch, Stretches
+from metalsafe.fallbacks.running.stretches import LONGEST_CALL
 from metalsafe.guard import watch
 from metalsafe.guard.history import Avoid, Record
 from metalsafe.guard.lifecycle import show
@@ -26,7 +26,7 @@ from metalsafe.reasons import Reason, Why
 from metalsafe.reports.checks import Check
 from metalsafe.reports.choices import CPU, GPU, Choice
 from metalsafe.reports.steps import Note, Stage
-from metalsafe.rewrites.repair import Repair, repair
+from metalsafe.rewrites.repair import Repair
 
 Announce = Callable[[Step, Stage | None], None]
 
@@ -85,7 +85,7 @@ class Planner:
             if group.where == Where.HOST:
                 (op,) = group.ops
                 reads, writes = [*op.inputs, *speculation.outer_values(op)], op.outputs
-                step = self._on_host(op, placer)
+                step = self.on_host(op, placer)
             else:
                 ops = sorted(_with_sources(group.ops, remade), key=order.__getitem__)
                 segment = closed(ops, [x for op in group.ops for x in op.outputs if x in needed])
@@ -103,13 +103,13 @@ class Planner:
         if group.where == Where.CPU:
             return self.on_cpu(block, placer.reasons(group), seconds)
         if not block_calls(block):
-            return self._on_gpu(block, seconds, placer.chosen_for_gpu(group))
+            return self.on_gpu(block, seconds, placer.chosen_for_gpu(group))
 
         def careful() -> Step:
             return self._later(block, lambda: self.placed(block, placer, careful=True))
 
         reasons = {op: Reason(Why.FLAGGED_CALLBACK) for op in block.walk() if op.name in CALLBACKS}
-        quiet = self._on_gpu(speculation.quiet(block), seconds, placer.chosen_for_gpu(group) | reasons)
+        quiet = self.on_gpu(speculation.quiet(block), seconds, placer.chosen_for_gpu(group) | reasons)
         return Speculation(quiet, careful, self.mover, eager=self._has_effects)
 
     def on_cpu(self, block: Block, reasons: Mapping[Op, Reason], seconds: float, wish: str = "") -> Step:
@@ -123,7 +123,7 @@ class Planner:
         step.stage = stage_of("segment", "CPU", block.ops, seconds, notes)
         return step
 
-    def _on_gpu(self, block: Block, seconds: float, reasons: Avoid, form: type[GpuSegment] | None = None) -> Step:
+    def on_gpu(self, block: Block, seconds: float, reasons: Avoid, form: type[GpuSegment] | None = None) -> Step:
         """With a `form`, the block is one part of a cut, and is not cut again."""
         code = GpuCode(block, self.target, self.name)
         # A segment knows less of its operands than the whole program did, so it may need the CPU after all.
@@ -132,9 +132,8 @@ class Planner:
         if form is None and (step := self.in_short_calls(code, seconds, reasons)):
             return step
         stage, record = self.gpu_stage(code, seconds, reasons)
-        return self.off_the_gpu(code, stage, record) or (form or GpuSegment)(
-            code, record, stage, self.mover, self.replacing
-        )
+        step = self.off_the_gpu(code, stage, record)
+        return step or (form or GpuSegment)(code, record, stage, self.mover, self.replacing)
 
     def gpu_stage(self, code: GpuCode, seconds: float, reasons: Avoid) -> tuple[Stage, Record]:
         stage, record = stage_of("segment", "GPU", code.block.ops, seconds, notes_on(reasons)), watch.record_of(code)
@@ -157,39 +156,11 @@ class Planner:
             return None
         if target.store and target.store.holds("programs") and watch.record_of(code).avoid(block):
             return None  # version 0.1 stored its verdicts against uncut programs
-        from metalsafe.fallbacks.planning.cutting import Cutter, Kind, resumable
+        from metalsafe.fallbacks.planning import short_calls
 
-        def on_gpu(op: Op) -> float:
-            return placer.choice(op).gpu or 0.0
+        return short_calls.plan(self, code, reasons)
 
-        placer = Placer(target.favouring_gpu(), code.repair, {})
-        if finer := Cutter(block, on_gpu, target).divisible():
-            block, placer = finer, Placer(target.favouring_gpu(), repair(finer, target.profile), {})
-        if (parts := Cutter(block, on_gpu, target).parts()) is None:
-            return None
-        needed, steps = set(block.outputs), list[tuple[Step, Sequence[Value], Sequence[Value]]]()
-        for kind, ops in reversed(parts):
-            part = closed(ops, [value for op in ops for value in op.outputs if value in needed])
-            op, inside, gpu = ops[0], set(ops), target.machine.gpu.call + sum(map(on_gpu, ops))
-            notes = {x: reason for x, reason in reasons.items() if x in inside}
-            cpu = target.machine.cpu.call + target.machine.all_on_cpu(part)
-            if kind in (Kind.STRETCHES, Kind.DRIVEN):
-                part = Block([*op.inputs, *speculation.outer_values(op)], ops, op.outputs)
-            if kind is Kind.STRETCHES:
-                step: Step = Stretches(self._on_gpu(resumable(op), gpu, notes, Stretch), len(op.inputs), self.mover)
-            elif kind is Kind.DRIVEN:
-                step = self._on_host(op, placer, Reason(Why.LONG_TRIPS))
-            elif kind is Kind.TOO_LONG:
-                step = self.on_cpu(part, {max(ops, key=costs.flops): Reason(Why.TOO_LONG)}, cpu)
-            elif target.times_both and cpu < target.machine.gpu.call:
-                step = self.on_cpu(part, {}, cpu)
-            else:
-                step = self._on_gpu(part, gpu, notes, GpuSegment)
-            needed.update(part.inputs)
-            steps.append((step, part.inputs, part.outputs))
-        return Plan(block.inputs, steps[::-1], block.outputs, self.mover)
-
-    def _on_host(self, op: Op, placer: Placer, why: Reason | None = None) -> Step:
+    def on_host(self, op: Op, placer: Placer, why: Reason | None = None) -> Step:
         step: Step
         if op.blocks:
             step, reason = self._driven(op, placer)
@@ -212,7 +183,7 @@ class Planner:
             return DrivenScan(op, self.placed(op.blocks[0], placer, outer), self.mover), reason
         ahead = condition = None
         if _runs_ahead(op, placer):
-            ahead = self._on_gpu(speculation.until_callback(op), placer.choice(op).host, {})
+            ahead = self.on_gpu(speculation.until_callback(op), placer.choice(op).host, {})
             reason = Reason(Why.RUNS_AHEAD)
         if not ahead or block_calls(op.blocks[0]):  # otherwise only the body can have stopped it
             condition = self.placed(op.blocks[0], placer, outer, is_condition=True)
