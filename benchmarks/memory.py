@@ -3,6 +3,8 @@
 import concurrent.futures
 import gc
 import multiprocessing
+import os
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 from jax import lax
 
 import metalsafe
-from benchmarks.common import peak_bytes, print_table, resident_bytes, start
+from benchmarks.common import ON_A_MAC, peak_bytes, print_table, resident_bytes, start
 
 _SIDE = 5000  # 100 MB an array
 
@@ -67,12 +69,19 @@ def _growth(kind: str, safe: bool) -> tuple[int, int]:
         for number in range(count):
             jax.block_until_ready(jit(lambda y, n=number: jax.nn.relu(y) + n)(x) if kind == "new" else cached(x))
 
+    def held() -> tuple[int, int]:
+        if not ON_A_MAC:
+            from metalsafe.emulator import device
+
+            device.compilations.clear()  # the emulator's own log
+        gc.collect()
+        return resident_bytes(), len(gc.get_objects())
+
     run(200)
-    gc.collect()
-    before = resident_bytes(), len(gc.get_objects())
+    before = held()
     run(2000 if kind == "new" else 100_000)
-    gc.collect()
-    return resident_bytes() - before[0], len(gc.get_objects()) - before[1]
+    after = held()
+    return after[0] - before[0], after[1] - before[1]
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -83,9 +92,10 @@ def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
 def peaks() -> None:
     rows = []
     for program in (small_crossings, with_transposes, large_crossings, driven_loop):
-        ours, theirs = _apart(_peak, program, True), _apart(_peak, program, False)
-        rows.append([program.__doc__, f"{ours / 1e6:.0f} MB", f"{theirs / 1e6:.0f} MB", f"{ours / theirs:.2f}"])
-    print_table(["Program", "Plan", "CPU JAX", "Ratio"], rows)
+        # The first process compares each segment with the CPU, and the second trusts it.
+        *ours, theirs = (_apart(_peak, program, on_gpu) for on_gpu in (True, True, False))
+        rows.append([program.__doc__, f"{theirs / 1e6:.0f} MB", *(f"{size / theirs:.2f}" for size in ours)])
+    print_table(["Program", "CPU JAX", "Plan, while it is checked", "Plan, once it is trusted"], rows)
 
 
 def leaks() -> None:
@@ -102,5 +112,7 @@ def leaks() -> None:
 
 
 if __name__ == "__main__":
-    peaks()
-    leaks()
+    with tempfile.TemporaryDirectory() as store:
+        os.environ["METALSAFE_CACHE_DIR"] = store
+        peaks()
+        leaks()

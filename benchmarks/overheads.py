@@ -1,6 +1,7 @@
 """What metalsafe itself costs, each as a ratio to plain JAX in the same run."""
 
 import itertools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -106,6 +107,26 @@ def eager_cached() -> float:
     return _switched(lambda: _eager_script(50), 50, 9)
 
 
+def many_leaves() -> float:
+    """The second call of a program of 10,000 small arrays, placed by speed, against CPU JAX"""
+
+    def second_call(jit: Any) -> float:
+        leaves = [jax.device_put(np.full(4, number, np.float32)) for number in range(10_000)]
+        function, seconds = jit(lambda leaves: [leaves[0] + 1, *leaves[1:]]), []
+        for _ in range(2):
+            begin = time.perf_counter()
+            results = jax.block_until_ready(function(leaves))
+            seconds.append(time.perf_counter() - begin)
+            del results
+        return seconds[1]
+
+    with metalsafe.configure(placement="fastest"):
+        metalsafe.enable()
+        ours = min(second_call(jax.jit) for _ in range(2))
+    with jax.default_device(jax.devices("cpu")[0]):
+        return ours / min(second_call(jax.jit) for _ in range(2))
+
+
 def program_size() -> float:
     """MPS operations in an attention block's training step, against the bare plugin's"""
     from metalsafe.emulator import check
@@ -127,7 +148,7 @@ def program_size() -> float:
 def main() -> None:
     start()
     measures = [cached_call, first_call_small, first_call_large, growth, plan, progress_bar, eager_first, eager_cached]
-    measures += [] if ON_A_MAC else [program_size]
+    measures += [many_leaves] if ON_A_MAC else [many_leaves, program_size]
     print_table(["Measure", "Ratio"], [[measure.__doc__, f"{measure():.2f}"] for measure in measures])
 
 
