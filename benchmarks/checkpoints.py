@@ -29,7 +29,7 @@ def _stage(side: str, *arguments: str) -> None:
         if not ON_A_MAC:
             from metalsafe.emulator import clock, device
 
-            device.install(depth="nothing")
+            device.install(depth="nothing", plugin=None if side == "invented" else side)
             if side == "invented":  # its GPU gets the heavy work, but its clock keeps programs out of the cache
                 clock.install(clock.MACHINES["nimble"], virtual=True)
         metalsafe.enable()
@@ -51,28 +51,34 @@ def _run(side: str, folder: str, width: int, stage: str, **variables: str) -> tu
     return time.perf_counter() - begin, int(output.split()[-2])
 
 
-def steady_memory(width: int) -> list[object]:
+def steady_memory(width: int) -> list[list[object]]:
+    """A first run also holds the CPU's programs that it compared the GPU's with. The limit is for a later run."""
     with tempfile.TemporaryDirectory() as folder:
         _run("cpu", folder, width, "train")
-        ours, theirs = (_run(side, folder, width, "resume")[1] for side in ("invented", "cpu"))
-    label = f"Resident memory after resuming, at width {width:,}"
-    return [label, f"{ours / 1e6:.0f} MB", f"{theirs / 1e6:.0f} MB", f"{ours / theirs:.2f}", str(MOST_MEMORY)]
+        first, later, cpu = (_run(side, folder, width, "resume")[1] / 1e6 for side in ("invented", "invented", "cpu"))
+    return [
+        [f"Resident memory at width {width:,}, {run}", f"{size:.0f} MB", f"{cpu:.0f} MB", f"{size / cpu:.2f}", limit]
+        for run, size, limit in [("first run", first, ""), ("later run", later, str(MOST_MEMORY))]
+    ]
 
 
-def second_start(width: int, rounds: int = 3) -> list[object]:
+def second_start(plugin: str, limit: str, width: int = WIDTHS[0], rounds: int = 2) -> list[object]:
     with tempfile.TemporaryDirectory() as folder:
         _run("cpu", folder, width, "train")
         cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-        times = [[_run(x, folder, width, "resume", **cache)[0] for x in ("gpu", "cpu")] for _ in range(rounds + 1)]
+        times = [[_run(x, folder, width, "resume", **cache)[0] for x in (plugin, "cpu")] for _ in range(rounds + 1)]
     ours, theirs = map(min, zip(*times[1:]))
-    label = f"A later run with JAX's compilation cache, at width {width:,}"
-    return [label, f"{ours:.1f} s", f"{theirs:.1f} s", f"{ours / theirs:.2f}", str(MOST_TIME)]
+    label = f"A later run with JAX's compilation cache, on {plugin}"
+    return [label, f"{ours:.1f} s", f"{theirs:.1f} s", f"{ours / theirs:.2f}", limit]
 
 
 def main() -> None:
-    rows = [*map(steady_memory, WIDTHS), second_start(WIDTHS[0])]
+    # jax-metal cannot store a program, so each run compiles the GPU's again. jax-graft can.
+    plugins = {"the installed plugin": ""} if ON_A_MAC else {"jax-graft": str(MOST_TIME), "jax-metal": ""}
+    rows = [row for width in WIDTHS for row in steady_memory(width)]
+    rows += [second_start(plugin, limit) for plugin, limit in plugins.items()]
     print_table(["Measure", "metalsafe", "CPU JAX", "Ratio", "Limit"], rows)
-    sys.exit(any(float(str(ratio)) > float(str(limit)) for *_, ratio, limit in rows))
+    sys.exit(any(limit and float(str(ratio)) > float(str(limit)) for *_, ratio, limit in rows))
 
 
 if __name__ == "__main__":

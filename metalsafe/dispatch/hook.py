@@ -14,7 +14,7 @@ import jax
 import _metalsafe_boot
 from metalsafe import changes, settings
 from metalsafe.compat import adapters, backends, marks, names, patches, pmaps, references, repeated_calls
-from metalsafe.compat.arrays import placement_of
+from metalsafe.compat.arrays import is_of_one_device, placement_of
 from metalsafe.compat.names import MISSING
 from metalsafe.compat.provenance import Origin
 from metalsafe.dispatch import devices, startup
@@ -145,8 +145,9 @@ def _lower(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any
     device, platform, committed = wish
     if not marked and platform not in APPLE_PLATFORMS:
         return None
-    commitments = [sharding if is_committed else None for sharding, is_committed in map(placement_of, arguments)]
-    key = (wish, *options.values(), *commitments, jax.config.jax_enable_x64)
+    # Which arguments are committed makes no other program, so a state restored in part is not compiled twice.
+    meshes = [x if named and not is_of_one_device(x) else None for x, named in map(placement_of, arguments)]
+    key = (wish, *options.values(), *meshes, jax.config.jax_enable_x64)
     known = _routes.get(jaxpr) or _routes.setdefault(jaxpr, {})
     if (route := known.get(key)) is None:
         from metalsafe.dispatch import parallel, routing  # the engine loads only where it has work

@@ -110,6 +110,15 @@ def test_arrays_committed_to_both_devices_can_be_mixed():
     np.testing.assert_array_equal(w[0] + b, LARGE[0] + 1)
 
 
+def test_a_restored_state_is_compiled_once():
+    step = jax.jit(lambda w, b: (w @ w, b + 1))
+    state = [jax.device_put(np.asarray(x), x.sharding) for x in (jnp.asarray(LARGE), bias())]
+    before = metalsafe.stats()["programs"]
+    for _ in range(3):
+        state = step(*state)
+    assert metalsafe.stats()["programs"] == before + 1 and all(placement_of(x)[1] for x in state)
+
+
 def test_shardings_reused_in_jit_are_those_of_the_results():
     w, b = heavy(LARGE, bias()), bias()
     shardings = w.sharding, b.sharding
