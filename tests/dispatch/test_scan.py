@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.children import needs_emulator, run_on_gpu, write_script
+from support.children import ON_A_MAC, needs_emulator, run_on_gpu, write_script
 from support.compare import CPU, assert_equal, assert_same_on_gpu, programs_compiled, rules_fired
 
 import metalsafe
 from metalsafe.rewrites.samples import floats, ints
+from metalsafe.system.installation import macos_version
 
 pytestmark = pytest.mark.engine
 XS = {
@@ -26,7 +27,10 @@ def step(carry, x):
 
 @pytest.fixture(params=[14, 15])
 def macos(request, monkeypatch):
-    monkeypatch.setattr("platform.mac_ver", lambda: (f"{request.param}.5", ("", "", ""), "arm64"))
+    if ON_A_MAC and (request.param == 14) != (macos_version() < (15, 0)):
+        pytest.skip("the other macOS's program could crash this one")
+    if not ON_A_MAC:
+        monkeypatch.setattr("platform.mac_ver", lambda: (f"{request.param}.5", ("", "", ""), "arm64"))
     jax.clear_caches()
     yield request.param
     jax.clear_caches()

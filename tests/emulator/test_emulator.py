@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.children import needs_emulator
 from support.forms import shaped
 
 from metalsafe.emulator import EmulatorError, build, check, compiler, device, hazards, mps, settings
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the emulator runs on Linux")
+pytestmark = needs_emulator
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

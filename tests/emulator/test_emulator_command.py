@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from support.children import needs_emulator
 
 from metalsafe.emulator import __main__ as command
 from metalsafe.emulator import settings
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the emulator runs on Linux")
+pytestmark = needs_emulator
 
 SINE = """
 import jax, jax.numpy as jnp, numpy as np

@@ -74,7 +74,7 @@ def test_a_chain_of_arithmetic_is_about_one_pass(repaired_as):
         (jnp.linalg.eigvalsh, [(8, 16, 16)], False),
     ],
 )
-def test_a_cheap_repair_gets_the_gpu_and_a_dear_one_does_not(function, shapes, on_gpu):
+def test_a_cheap_repair_gets_the_gpu_and_a_dear_one_does_not(typical, function, shapes, on_gpu):
     with metalsafe.configure(placement="auto"):
         report = metalsafe.explain(function)(*(floats(*shape) for shape in shapes)).to_dict()
     assert (report["gpu_share"] > 0.5) == on_gpu

@@ -50,6 +50,8 @@ def test_rule_cures_its_example_and_spares_a_near_miss(rule):
     # On a Mac the bare plugin could kill this process. `metalsafe selftest` tries it there, in a child.
     with jax.default_device(CPU) if ON_A_MAC else contextlib.nullcontext():
         bare = tasks.outcome(example, jax.jit)
+    if bare == "skipped" and example.memory and ON_A_MAC:
+        pytest.skip("the example could fill this Mac's memory")
     needs_later_jax = rule.family == "Newer JAX" or rule.name in LATER_JAX
     if needs_later_jax and (bare == "skipped" or (bare == "right" and not fires(rule, example))):
         pytest.skip("this JAX does not reach the defect")

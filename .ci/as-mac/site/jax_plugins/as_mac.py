@@ -1,5 +1,7 @@
 """Takes the place of jax-metal's module, and leaves metalsafe no way to tell the stand-in from a real GPU."""
 
+import atexit
+import contextlib
 import ctypes
 import os
 import sys
@@ -10,14 +12,18 @@ from jax._src.lib import xla_client
 
 import _metalsafe_boot
 
+_for_good = contextlib.ExitStack()
+atexit.register(_for_good.close)
+
 
 def initialize() -> None:
     if jax.__version_info__[:3] > _metalsafe_boot.LAST_UNBRIDGED_JAX and "metalsafe.bridge.loading" not in sys.modules:
         xla_bridge.register_backend_factory("METAL", _unbridged, priority=500, fail_quietly=False)
         return
-    from metalsafe.emulator import backend, device
+    from metalsafe.emulator import backend, device, unknown
 
     device.install(chip="M2")
+    _for_good.enter_context(unknown.rounding_differently())
     del os.environ[device.SETTINGS]  # a child comes by this road too
     backend._rename(xla_client.Device, "device_kind", "Metal", backend._belongs)
     registered = xla_bridge._backend_factories["METAL"]
