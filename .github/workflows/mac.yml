@@ -30,7 +30,11 @@ jobs:
           [ "$works" = true ] || echo "::warning::JAX cannot use this runner's GPU, so only the tests that need none run."
       - name: The tests that need no GPU
         if: steps.gpu.outputs.works == 'false'
-        run: JAX_PLATFORMS=cpu scripts/test -m no_gpu
+        env:
+          JAX_PLATFORMS: cpu
+        run: >-
+          scripts/test tests/support tests/bridge/test_table.py tests/commands/test_{doctor,installation}.py
+          tests/guard/test_{store,worker}.py tests/plans/test_{unrolling,verifier}.py tests/rules/test_folding.py
       - name: All tests
         if: steps.gpu.outputs.works == 'true'
         timeout-minutes: 75

@@ -26,8 +26,9 @@ pytestmark = pytest.mark.engine
 
 
 @pytest.fixture
-def rule(request):
+def rule(request, monkeypatch):
     """The rule, on a plugin that is taken to have its defect whatever the macOS."""
+    monkeypatch.setattr("metalsafe.backend.hardware.has_speeds", lambda *_: False)  # so that no example's loop is cut
     rule = RULES[request.param]
     if rule.defect.macs == EVERY_MAC and rule.family != NOT_JAX_METAL:
         yield rule
