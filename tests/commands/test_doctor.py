@@ -35,6 +35,7 @@ REQUIRES = {
 }
 PINS = f"'jax<={BRIDGE.newest_jax}' 'jaxlib<={BRIDGE.newest_jax}' jax-metal==0.1.1"
 CONFIG = "import types; config = types.SimpleNamespace(values={}, jax_platforms=None)\n"
+CONFIG += "import _metalsafe_boot as b; b._WATCHERS['jax'].actions.clear()\n"  # beside a plugin, metalsafe would start
 
 
 @pytest.fixture

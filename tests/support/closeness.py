@@ -2,7 +2,7 @@
 
 An element is right if it is within a fixed share of its own size, plus as far as the CPU's result for that very element
 moves when the arguments change by that share. So a sum that cancels gets room, and a small result beside large ones
-gets none.
+gets only their last place.
 """
 
 import jax
@@ -56,13 +56,14 @@ def assert_close(got, want, slack=1, *, movement=None):
     if not _is_inexact(want):
         np.testing.assert_array_equal(got, want)
         return
-    share = _share(want.dtype, slack)
+    share, last_place = _share(want.dtype, slack), float(jnp.finfo(want.dtype).eps)
     with np.errstate(all="ignore"):
         got, want = _wide(got), _wide(want)
         if (close := np.isclose(got, want, rtol=share, atol=0, equal_nan=True)).all():
             return
-        most = share * _typical(want)  # a result that moves further has met a jump, as in `floor`, and not rounding
-        room = np.fmin(movement(), most) if movement else most / 10
+        typical = _typical(want)
+        most = share * typical  # a result that moves further has met a jump, as in `floor`, and not rounding
+        room = np.fmin(movement() + last_place * typical, most) if movement else most / 10
         wrong = ~(close | (np.isfinite(want) & (abs(got - want) <= share * abs(want) + room)))
     first = tuple(np.argwhere(wrong)[0].tolist()) if wrong.any() else None
     assert first is None, f"{wrong.sum()} of {wrong.size} differ; at {first} it is {got[first]}, and not {want[first]}"

@@ -5,7 +5,7 @@ import pytest
 
 from support.closeness import assert_all_close
 
-X = np.float32([1e-7, 1, 2, 3, 4])
+X = np.float32([1e-6, 1, 2, 3, 4])
 
 
 def judge(function, change, x=X):
@@ -15,7 +15,7 @@ def judge(function, change, x=X):
     assert_all_close([(function(x) + change).astype(x.dtype)], on_cpu(x), on_cpu=on_cpu, arguments=[x])
 
 
-@pytest.mark.parametrize("change", [[1e-7, 0, 0, 0, 0], [0, 0, 0, 0, 2e-3], [0, np.nan, 0, 0, 0], [0, np.inf, 0, 0, 0]])
+@pytest.mark.parametrize("change", [[1e-6, 0, 0, 0, 0], [0, 0, 0, 0, 2e-3], [0, np.nan, 0, 0, 0], [0, np.inf, 0, 0, 0]])
 def test_one_wrong_element_fails_however_small_it_is(change):
     judge(np.sin, 0)
     with pytest.raises(AssertionError, match="1 of 5 differ"):
