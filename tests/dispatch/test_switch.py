@@ -12,6 +12,7 @@ import metalsafe
 from metalsafe.compat.names import enable_x64
 from metalsafe.dispatch import routing
 from metalsafe.rewrites.samples import floats
+from metalsafe.system.installation import needs_bridge
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::metalsafe.FallbackWarning")]
 BITS = np.array([[7, 1, 255]], np.int32)  # the bare plugin refuses to count them
@@ -90,7 +91,8 @@ def test_metalsafe_may_be_the_one_that_imports_jax(tmp_path, first):
 
 def test_unset_or_zero_it_imports_nothing(tmp_path):
     code = "import sys, jax; print(sorted(name for name in sys.modules if name.lstrip('_').startswith('metalsafe')))"
-    assert python("-c", code, cwd=tmp_path).stdout == "[]\n"
+    if not needs_bridge():  # which must be there before any library computes
+        assert python("-c", code, cwd=tmp_path).stdout == "[]\n"
     assert python("-c", code, cwd=tmp_path, METALSAFE="0").stdout == "[]\n"
 
 
