@@ -45,11 +45,11 @@ def wish(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> tuple
             named.update([gpu] if gpu and mesh_in(aval) else [])
         elif committed and not is_from_pmap(sharding):
             (cpus if is_on_one_cpu(sharding) else named).update(devices_of(sharding))
+    if not named and not overrides and (cpus or not gpu):  # a line inside the program may still ask for the GPU
+        named = {device for device in devices_named_in(jaxpr) if device.platform in APPLE_PLATFORMS}
     # Beside the GPU, the CPU is only where an array happened to be. With the CPU alone, the two would be one device.
     if len(cpus) > 1 or not any(device.platform in APPLE_PLATFORMS for device in named):
         named |= cpus
-    if not named and not gpu:  # a line inside the program may still ask for the GPU
-        named = {device for device in devices_named_in(jaxpr) if device.platform in APPLE_PLATFORMS}
     platforms = options["lowering_platforms"]
     if len(named) > 1 or len(platforms or ()) > 1:
         return None

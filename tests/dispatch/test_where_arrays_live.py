@@ -108,6 +108,7 @@ def test_arrays_committed_to_both_devices_can_be_mixed():
     for _ in range(3):
         np.testing.assert_array_equal(heavy(w, b), heavy(jnp.asarray(LARGE), bias()))
     np.testing.assert_array_equal(w[0] + b, LARGE[0] + 1)
+    assert jax.jit(lambda b: lax.with_sharding_constraint(b * 2, w.sharding))(b).devices() == {GPU}
 
 
 def test_a_restored_state_is_compiled_once():
