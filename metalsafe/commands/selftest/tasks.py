@@ -1,6 +1,5 @@
 """What the selftest asks of its child process, which may die at any of them."""
 
-import os
 import platform
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 
 import metalsafe
 from metalsafe import settings
-from metalsafe.backend import findings, hardware
+from metalsafe.backend import findings, hardware, memory
 from metalsafe.commands.selftest import measuring
 from metalsafe.commands.selftest.closeness import difference
 from metalsafe.compat.names import enable_x64
@@ -63,8 +62,7 @@ def outcome(example: Example, jit: Callable[..., Any]) -> str:
     """One of right, wrong, error and crash; or skipped, if this JAX cannot run the example even on the CPU, or
     if it could fill a third of this Mac's memory.
     """
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if platform.system() == "Darwin" and 3 * example.memory > memory:
+    if platform.system() == "Darwin" and 3 * example.memory > memory.installed_bytes():
         return "skipped"
     arguments = example.arguments
 

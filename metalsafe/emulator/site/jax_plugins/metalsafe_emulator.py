@@ -5,7 +5,8 @@ import sys
 
 
 def initialize() -> None:
-    if "METALSAFE_EMULATOR" not in os.environ and "metalsafe" not in sys.modules:
+    is_real = "METALSAFE_EMULATOR" not in os.environ or "METALSAFE_EMULATOR_GUEST" in os.environ
+    if is_real and "metalsafe" not in sys.modules:
         return  # beside a real plugin, importing metalsafe would turn it on
     from metalsafe.emulator import backend, clock, device, settings
 
