@@ -29,7 +29,7 @@ from benchmarks.common import print_table
 from benchmarks.workloads import FOLDER
 from metalsafe.emulator import device, unknown
 
-WORKLOADS = "flax_cnn flax_transformer gnn_segment llm_sampling equinox_pinn diffrax_ode numpyro_nuts kalman_filter"
+WORKLOADS = "flax_cnn gnn_segment llm_sampling eager_numpy fft_spectral gaussian_process keras_fit kalman_filter"
 _COLUMNS = ("programs", "false alarms", "faults", "changed", "caught", "harmless moved", "seconds", "checking")
 _STRUCTURE = re.compile("constant|variable|reshape|broadcast|expand_dims|squeeze|identity")
 _BEYOND_ROUNDING = 1e-3  # of an element's size and a typical one's
@@ -115,7 +115,7 @@ def _measure(workload: str, count: int, seed: int) -> dict[str, Any]:
             for x in programs
             if x[2] and not any(y.blocks for op in x[0].code.block.ops for y in op.walk() if y is not op)
         ]
-        for life, arguments, names in chance.choices(usable, [len(x[2]) ** 2 for x in usable], k=count):
+        for life, arguments, names in chance.choices(usable, [len(x[2]) for x in usable], k=count):
             has_loop = any(op.name in ("while", "scan") for op in life.code.repair.block.walk())
             name, kind = chance.choice(names), chance.choice(list(KINDS))
 
@@ -152,6 +152,7 @@ def main() -> None:
         if run.returncode:
             sys.exit(f"{name} failed:\n{run.stderr[-3000:]}")
         found[f"`{name}`"] = json.loads(run.stdout.splitlines()[-1])
+        print(name, run.stdout.splitlines()[-1], file=sys.stderr, flush=True)  # since all of them take long
     missed = [f"{name} {fault}" for name, figures in found.items() for fault in figures["missed"]]
     found["All"] = {column: sum(figures[column] for figures in found.values()) for column in _COLUMNS}
     rows = [
