@@ -60,7 +60,8 @@ class Cutter:
     def _holds_heavy_open_loop(self, op: Op) -> bool:
         """No stretch of the outer loop is then sure to be short, and a call for each of its trips costs little."""
         inner = (x for x in op.walk() if self._is_measured and x is not op and costs.is_open(x))
-        return any(sum(map(self._seconds, loop.blocks[1].ops)) > self._call_seconds for loop in inner)
+        sure_work = ([x for x in loop.blocks[1].ops if not any(map(costs.is_open, x.walk()))] for loop in inner)
+        return any(sum(map(self._seconds, ops)) > self._call_seconds for ops in sure_work)
 
     def _longest(self, op: Op) -> float:
         """The estimate of a cond is that of its mean branch."""

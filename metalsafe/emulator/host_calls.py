@@ -42,10 +42,13 @@ def _emit(function: Callable[[], Any], operands: Sequence[Any], results: list[An
     return emit(_TARGET, operands=[mlir.ir_constant(np.int32(_functions.index(answers))), *operands], api_version=1)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_bool), ctypes.POINTER(ctypes.POINTER(ctypes.c_int32)))
-def _call(result: Any, operands: Any) -> None:
+def _answer(result: Any, operands: Any) -> None:
     for answer in _functions[operands[0][0]]():
         result[0] = bool(answer)
+
+
+_TARGET_TYPE = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_bool), ctypes.POINTER(ctypes.POINTER(ctypes.c_int32)))
+_call = _TARGET_TYPE(_answer)
 
 
 @functools.cache
