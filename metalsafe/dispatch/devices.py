@@ -77,10 +77,6 @@ def apple_default() -> Any:
     return device if device.platform in APPLE_PLATFORMS else None
 
 
-def any_on_apple_gpu(arguments: Sequence[Any]) -> bool:
-    return any(device.platform in APPLE_PLATFORMS for x in arguments for device in devices_of(placement_of(x)[0]))
-
-
 def must_leave(dtype: Any, device: Any, *, stored: bool = False) -> bool:
     """Whether this is an Apple GPU whose programs cannot hold the type; with `stored`, nor its buffers."""
     if device.platform not in APPLE_PLATFORMS or not isinstance(dtype, np.dtype) or dtype in _EVERYWHERE:

@@ -137,7 +137,7 @@ def _lower(arguments: Sequence[Any], jaxpr: Any, options: dict[str, Any]) -> Any
     marked = marks.is_marked(options["name"]) or marks.holds_mark(jaxpr)
     if not (marked or _enabled or _tracing.get()):
         return None
-    if references.are_in(jaxpr) and (devices.apple_default() or devices.any_on_apple_gpu([*arguments, *jaxpr.consts])):
+    if references.are_in(jaxpr) and not APPLE_PLATFORMS.isdisjoint(backends.started()):
         name = options["name"] + marks.SAFE * marked  # the pure program has lost its inner calls, and their marks
         return references.lower_as_pure(_lower, arguments, jaxpr, options | {"name": name})
     if (wish := devices.wish(arguments, jaxpr, options)) is None:

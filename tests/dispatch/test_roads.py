@@ -262,8 +262,8 @@ def test_jaxs_own_errors_stay(everywhere, mistake, work):
     assert outcome(lambda: MISTAKES[mistake](lambda x: work(x))) is expected
 
 
-def test_two_devices_in_one_call_is_jaxs_error(everywhere):
+def test_two_devices_in_one_call_count_as_the_gpu(everywhere):
     add = jax.jit(lambda x, y: x + y)
-    for call in (add, add.lower):
-        with pytest.raises(ValueError, match="incompatible devices"):
-            call(jax.device_put(ONES, CPU), jax.device_put(ONES, GPU))
+    arguments = jax.device_put(ONES, CPU), jax.device_put(ONES, GPU)
+    for call in (add, add.lower(*arguments).compile()):
+        assert call(*arguments).devices() == {GPU} and (np.asarray(call(*arguments)) == 2).all()
