@@ -22,7 +22,7 @@ VISIBLE = 1e-4  # of an element's size and a typical one's; a larger difference 
 GROSS = 0.1
 # The size and the seed of each run. Of two opposite runs, one pushes a near tie in the way that the GPU did.
 MILD_NOISE = tuple((1.0, seed) for seed in range(10, 20))
-STRONG_NOISE = tuple((size, seed) for seed in range(4, 10) for size in (8.0, -8.0))
+STRONG_NOISE = tuple((size, seed) for seed in range(8) for size in (8.0, -8.0))
 _KEPT_BYTES = 16 << 20  # of the CPU's results, beyond which the distances must do
 _CHUNK = 1 << 18  # elements, so that no array is ever copied whole
 
@@ -65,7 +65,7 @@ class Comparison:
             sizes, unit = np.nan_to_num(np.abs(_wide(want)), copy=False, posinf=0), epsilon(want.dtype)
             least = max(float(jnp.finfo(want.dtype).tiny), 2.0**-126)  # GPUs take smaller numbers for 0
             shares = distances / (sizes + max(sizes.mean(), least))
-            distances *= distances > sizes * max(unit, 2.0**-21) + least
+            distances *= distances > sizes * max(2 * unit, 2.0**-21) + 4 * least
         self.difference = max(self.difference, min(float(shares.max()), 1.0))
         if distances.any():
             self.visible[result] += int(np.count_nonzero((shares > VISIBLE) & (distances > 0)))

@@ -21,7 +21,8 @@ from metalsafe.ir.passes import Pass
 from metalsafe.ir.rounding import is_inexact, rounds
 from metalsafe.ir.trip_limits import limited
 
-_ARITHMETIC = frozenset({"add", "add_any", "sub", "mul", "square", "fma", "fmuladd", "convert_element_type"})
+_ADDITIONS = frozenset({"add", "add_any", "sub"})
+_ARITHMETIC = _ADDITIONS | frozenset({"mul", "square", "fma", "fmuladd", "convert_element_type"})
 _FUNCTIONS = frozenset("""
     abs sign div rem pow integer_pow sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic erf
     sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
@@ -69,7 +70,13 @@ class _Noisy(Pass):
             return super().visit(op)
         if op.name in _ARITHMETIC:
             is_counting = op.output.size <= _MOST_COUNTERS and all(x.dtype.kind != "c" for x in (*op.inputs, op.output))
-            return [self.shaken(y, 4, exact_with=op.inputs if is_counting else ()) for y in super().visit(op)]
+            adds = op.name in _ADDITIONS
+            options: dict[str, Any] = {
+                "operands": op.inputs if adds or is_counting else (),
+                "adds": adds,
+                "counts": is_counting,
+            }
+            return [self.shaken(y, 5 if adds else 2.5, **options) for y in super().visit(op)]
         before, after, spread = _units(op)
         # A scalar constant may be an exponent or a bound, where only its exact value makes sense.
         operands = [x for x in op.inputs if x.scalar is None and is_inexact(x.dtype)]
@@ -84,19 +91,22 @@ class _Noisy(Pass):
             results = self.call(_either_way, *results, self.size, *op.inputs, primitive=op.primitive, params=params)
         return [self.shaken(y, after, spread) for y in results]
 
-    def shaken(self, value: Value, units: float, spread: float = 0, exact_with: Sequence[Value] = ()) -> Value:
-        """`units` are of each element's own size, and `spread` of the mean size of all."""
+    def shaken(
+        self, value: Value, units: float, spread: float = 0, operands: Sequence[Value] = (), **kind: bool
+    ) -> Value:
+        """`units` are of each element's own size, and `spread` of the mean size of all. `_shake` takes the rest."""
         if not value.size or not is_inexact(value.dtype):
             return value
         if _is_small(value.dtype):
-            units, spread = _SMALL_TYPE_UNITS, min(spread, 0.5)
+            units, spread = _SMALL_TYPE_UNITS * (1.7 if kind.get("adds") else 1), min(spread, 0.5)
         self._is_own = True
         if value.shape not in self._bits:
             (self._bits[value.shape],) = self.call(_random_bits, self.seed, shape=value.shape)
-        # Each place has its own signs, and its own size, so that two never cancel for good.
-        factor, step = self._chance.getrandbits(31) | 1, self._chance.uniform(0.6, 1) * units * epsilon(value.dtype)
-        given = self._bits[value.shape], constant(np.int32(factor)), constant(np.float32(step)), self.size
-        (result,) = self.call(_shake, value, *given, *exact_with, spread=spread / units)
+        # Each place has its own signs and its own size. That of an addition outweighs those of its terms.
+        step = (1 if kind.get("adds") else self._chance.uniform(0.6, 1)) * units * epsilon(value.dtype)
+        factor = constant(np.int32(self._chance.getrandbits(31) | 1))
+        given = self._bits[value.shape], factor, constant(np.float32(step)), self.size, *operands
+        (result,) = self.call(_shake, value, *given, spread=spread / units, **kind)
         self._is_own = False
         self._shaken.add(result)
         return result
@@ -133,18 +143,21 @@ def _random_bits(seed: Any, *, shape: tuple[int, ...]) -> Any:
     return lax.bitcast_convert_type(bits ^ (bits >> np.uint32(16)), np.int32)
 
 
-def _shake(x: Any, bits: Any, factor: Any, step: Any, size: Any, *operands: Any, spread: float) -> Any:
+def _shake(x: Any, bits: Any, factor: Any, step: Any, size: Any, *operands: Any, spread: float, **kind: bool) -> Any:
     """In few passes over the array, since a noisy program has this after nearly every operation."""
     is_small = _is_small(x.dtype)
     wide = x.astype(np.float32) if is_small else x
     step = (step * (lax.sign(size) if is_small else size)).astype(wide.dtype)
     step *= wide.dtype.type(1 + 0.7j if x.dtype.kind == "c" else 1)
     goes_up = bits * factor < 0
-    if operands:  # arithmetic on whole numbers is exact, and counters depend on that
+    if kind.get("counts"):  # arithmetic on whole numbers is exact, and counters depend on that
         is_whole = abs(wide) < np.float32(1 / epsilon(x.dtype))
         for operand in (operand.astype(wide.dtype) for operand in operands):
             is_whole &= lax.floor(operand) == operand
         step = jnp.where(is_whole, 0, step)
+    if kind.get("adds"):  # a compiler may leave a product among the terms unrounded, which shows where they cancel
+        terms = (abs(operands[0].astype(wide.dtype)) + abs(operands[1].astype(wide.dtype))).astype(wide.dtype)
+        return jnp.where(jnp.isfinite(terms), wide + terms * jnp.where(goes_up, step, -step), wide).astype(x.dtype)
     moved = wide * jnp.where(goes_up, 1 + step, 1 - step)
     if spread:
         mean = jnp.where(jnp.isfinite(wide), abs(wide), 0).mean().astype(wide.dtype)

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -55,11 +54,9 @@ def test_a_failed_start_gives_its_cause(monkeypatch):
 def test_a_busy_child_ends_with_its_killed_parent(tmp_path):
     """The child holds a FIFO open, so the end of the file here is the end of the child."""
     os.mkfifo(tmp_path / "fifo")
-    task = f"import time; fifo = open({str(tmp_path / 'fifo')!r}, 'w'); time.sleep(60)"
+    task = f"import time; fifo = open({str(tmp_path / 'fifo')!r}, 'w'); time.sleep(60); print('woke', file=fifo, flush=True)"
     code = f"from metalsafe.system.worker import Worker; Worker('builtins').ask('exec', {task!r})"
     with subprocess.Popen([sys.executable, "-c", code]) as parent, open(tmp_path / "fifo") as fifo:
         parent.kill()
         parent.wait()
-        start = time.monotonic()
-        fifo.read()
-    assert time.monotonic() - start < 50, "it slept to the end"
+        assert fifo.read() == "", "it slept to the end"

@@ -182,6 +182,14 @@ def test_rounding_is_never_blamed(name):
     assert max(check.difference for check in checks) > 0, "nothing differed, so this shows nothing"
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_an_unrounded_product_is_no_fault_where_many_terms_cancel(dtype):
+    """As a fused multiply-add leaves it. With so many elements, noise that can cancel will."""
+    x = normal(200_000).astype(dtype)
+    unrounded = lambda y, a, b: y + abs(a) * (jnp.finfo(dtype).eps / 2)  # noqa: E731
+    assert run(lambda x, y: 0.9 * x + 0.1 * y, x, -9 * x, add=unrounded)[1] == []
+
+
 @pytest.mark.parametrize("limit", ["MOST_CPU_SECONDS", "MOST_MEMORY"])
 def test_a_program_too_large_for_the_cpu_is_checked_on_a_sample(monkeypatch, limit):
     def function(x):

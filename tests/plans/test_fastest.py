@@ -202,18 +202,18 @@ def test_measuring_survives_a_filter_that_raises_warnings(fastest, monkeypatch):
 def test_what_the_guard_has_moved_is_reported_and_placed_as_on_the_cpu(fastest, monkeypatch):
     from metalsafe.emulator import unknown
 
-    def function(x):
+    def at_fault(x):
         return jnp.cos(x @ x)
 
     x, before = np.eye(1000, dtype=np.float32), metalsafe.stats()
     monkeypatch.setattr("metalsafe.guard.lifecycle.faster_side", lambda *_: "GPU")
     monkeypatch.setattr("metalsafe.guard.reproducer.save", lambda *_: None)
     with unknown.corrupted(matmul=lambda y, *_: y * 2), pytest.warns(metalsafe.FallbackWarning, match="dot_general"):
-        assert metalsafe.jit(function)(x).devices() == {CPU}
+        assert metalsafe.jit(at_fault)(x).devices() == {CPU}
     after = metalsafe.stats()
     assert [after[name] - before[name] for name in ("gpu_programs", "cpu_programs", "gpu_segments")] == [0, 1, 0]
-    assert {choice["device"] for choice in after["choices"] if choice["name"] == "function"} == {"CPU"}
-    assert [choice["device"] for choice in metalsafe.explain(function)(x).to_dict()["choices"]] == ["CPU"]
+    assert {choice["device"] for choice in after["choices"] if choice["name"] == "at_fault"} == {"CPU"}
+    assert [choice["device"] for choice in metalsafe.explain(at_fault)(x).to_dict()["choices"]] == ["CPU"]
 
 
 def test_a_gpu_that_cannot_be_measured_gets_a_warning_and_the_defaults(fastest, monkeypatch):
