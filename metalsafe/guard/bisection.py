@@ -48,7 +48,7 @@ def reasons(code: GpuCode, fault: Fault) -> Avoid:
     """The operations to move, with the path of a script that shows their fault, if there is one."""
     reason = at_fault(code, fault.failure)
     if path := reproducer.save(fault.ops, fault.failure, code.target):
-        reason = reason.with_details(script=str(path))
+        reason = reason.with_details(script=path)
     if len(fault.ops) == 1:
         kind = kind_of(fault.ops[0])
         return dict.fromkeys([*fault.ops, *(op for op in code.block.walk() if kind_of(op) == kind)], reason)

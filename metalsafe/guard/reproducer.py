@@ -5,7 +5,6 @@ It holds shapes and types, and none of the user's values, names or paths. It is 
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 from jax import lax
@@ -129,7 +128,7 @@ class Script:
         return self.definitions + _MAIN.format(x64=self.x64, kinds=kinds, seed=seed)
 
 
-def save(ops: Sequence[Op], failure: Failure, target: Target) -> Path | None:
+def save(ops: Sequence[Op], failure: Failure, target: Target) -> str | None:
     assert target.store is not None
     if (text := _showing(ops, failure.symptom, target)) is None:
         return None

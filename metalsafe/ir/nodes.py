@@ -11,6 +11,7 @@ Every other operation is one JAX primitive with JAX's own parameters.
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +26,18 @@ Type = tuple[tuple[int, ...], Any]  # shape and dtype
 class Value:
     """An array in a program, and what is known of it before the program runs."""
 
-    __slots__ = ("bounds", "broadcast", "constant", "dtype", "foldable", "maker", "no_nan", "scalar", "shape")
+    __slots__ = (
+        "__weakref__",
+        "bounds",
+        "broadcast",
+        "constant",
+        "dtype",
+        "foldable",
+        "maker",
+        "no_nan",
+        "scalar",
+        "shape",
+    )
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, maker: "Op | None" = None) -> None:
         self.shape, self.dtype, self.maker = shape, dtype, maker
@@ -166,10 +178,13 @@ def constant(array: Any) -> Value:
     return _constant(array)
 
 
-@functools.lru_cache(maxsize=4096)
+_scalars: "weakref.WeakValueDictionary[tuple[Any, bytes], Value]" = weakref.WeakValueDictionary()
+
+
 def _scalar(dtype: np.dtype[Any], data: bytes) -> Value:
     """Equal scalars share a value, so that equal operations on them can be merged."""
-    return _constant(np.frombuffer(data, dtype).reshape(()))
+    key = dtype, data
+    return _scalars.get(key) or _scalars.setdefault(key, _constant(np.frombuffer(data, dtype).reshape(())))
 
 
 def _constant(array: Any) -> Value:

@@ -75,12 +75,11 @@ class Store:
 
     def read(self, kind: str, name: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
         """`parse` raises ValueError, TypeError or KeyError for a record that makes no sense."""
-        path = self.folder / kind / f"{name}.json"
         with self.tolerating("read"), contextlib.suppress(FileNotFoundError):
-            with open(path, "rb") as file:
+            with open(self._path(kind, f"{name}.json"), "rb") as file:
                 record = json.loads(file.read(MOST_BYTES))
             if not isinstance(record, dict) or record.get("version") != VERSION:
-                raise ValueError(f"{path.name} is not a record of version {VERSION}")
+                raise ValueError(f"{name}.json is not a record of version {VERSION}")
             return parse(record)
         return None
 
@@ -88,40 +87,47 @@ class Store:
         return self.write_text(kind, f"{name}.json", json.dumps({"version": VERSION, **record})) is not None
 
     def remove(self, kind: str, name: str) -> None:
-        with self.tolerating("write"):
-            (self.folder / kind / f"{name}.json").unlink(missing_ok=True)
+        with self.tolerating("write"), contextlib.suppress(FileNotFoundError):
+            os.remove(self._path(kind, f"{name}.json"))
 
     def holds(self, kind: str) -> bool:
         """Whether a record of this kind was ever written."""
         return os.path.isdir(self.folder / kind)
 
-    def write_text(self, kind: str, filename: str, text: str) -> Path | None:
+    def write_text(self, kind: str, filename: str, text: str) -> str | None:
         """Readers see the old file or the whole new one, even if this process is killed half-way."""
-        folder = self.folder / kind
-        draft = folder / f".{uuid.uuid4().hex}.draft"
+        path, draft = self._path(kind, filename), self._path(kind, f".{uuid.uuid4().hex}.draft")
         with self.tolerating("write"):
-            folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / kind).mkdir(parents=True, exist_ok=True)
             try:
-                draft.write_text(text, encoding="utf-8")
-                os.replace(draft, folder / filename)
+                with open(draft, "w", encoding="utf-8") as file:
+                    file.write(text)
+                os.replace(draft, path)
             finally:
-                draft.unlink(missing_ok=True)
+                with contextlib.suppress(FileNotFoundError):
+                    os.remove(draft)
             if self._writes % _TRIM_EVERY == 0:
                 self._trim()
             self._writes += 1
-            return folder / filename
+            return path
         return None
+
+    def _path(self, kind: str, filename: str) -> str:
+        """Not a `Path`, which interns each name, and Python 3.12 never frees an interned string."""
+        return os.path.join(self.folder, kind, filename)
 
     def _trim(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # another process may be trimming too
             for folder in filter(Path.is_dir, self.folder.iterdir()):
                 for path in _oldest(folder, MOST_RECORDS):
-                    path.unlink(missing_ok=True)
+                    os.remove(path)
             os.utime(self.folder)
-            for folder in _oldest(self.folder.parent, MOST_FOLDERS):
-                shutil.rmtree(folder, ignore_errors=True)
+            for other in _oldest(self.folder.parent, MOST_FOLDERS):
+                shutil.rmtree(other, ignore_errors=True)
 
 
-def _oldest(folder: Path, keep: int) -> list[Path]:
-    paths = list(folder.iterdir())
-    return sorted(paths, key=lambda path: path.lstat().st_mtime)[:-keep] if len(paths) > keep else []
+def _oldest(folder: Path, keep: int) -> list[os.DirEntry[str]]:
+    entries = list(os.scandir(folder))
+    if len(entries) <= keep:
+        return []
+    return sorted(entries, key=lambda entry: entry.stat(follow_symlinks=False).st_mtime)[:-keep]

@@ -54,7 +54,8 @@ def test_a_failed_start_gives_its_cause(monkeypatch):
 def test_a_busy_child_ends_with_its_killed_parent(tmp_path):
     """The child holds a FIFO open, so the end of the file here is the end of the child."""
     os.mkfifo(tmp_path / "fifo")
-    task = f"import time; fifo = open({str(tmp_path / 'fifo')!r}, 'w'); time.sleep(60); print('woke', file=fifo, flush=True)"
+    task = f"import time; fifo = open({str(tmp_path / 'fifo')!r}, 'w'); time.sleep(60)"
+    task += "; print('woke', file=fifo, flush=True)"
     code = f"from metalsafe.system.worker import Worker; Worker('builtins').ask('exec', {task!r})"
     with subprocess.Popen([sys.executable, "-c", code]) as parent, open(tmp_path / "fifo") as fifo:
         parent.kill()
