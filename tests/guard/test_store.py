@@ -73,12 +73,17 @@ def test_a_corrupt_or_foreign_record_gives_one_warning(kept, content):
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS], ids=["full disk", "read-only"])
 def test_a_failed_write_loses_nothing_and_gives_one_warning(kept, monkeypatch, number):
     history.update(kept, "p", faults=FAULTS)
-    write_text = pathlib.Path.write_text
 
     def fail(*_, **__):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr("pathlib.Path.write_text", lambda path, text, **_: (write_text(path, text[:9]), fail()))
+    def open_failing(path, mode, **options):
+        if mode == "w":
+            pathlib.Path(path).write_text('{"version')
+            fail()
+        return open(path, mode, **options)
+
+    monkeypatch.setattr("metalsafe.system.store.open", open_failing, raising=False)
     monkeypatch.setattr("os.open", fail)
     with pytest.warns(RuntimeWarning, match=os.strerror(number)) as caught, crash_marks.marked(kept, "p", "run"):
         history.update(kept, "p", device="CPU")
@@ -92,11 +97,11 @@ def test_a_failed_write_loses_nothing_and_gives_one_warning(kept, monkeypatch, n
 
 def test_a_kill_in_mid_write_leaves_the_old_record(kept, tmp_path):
     history.update(kept, "p", faults=FAULTS)
-    code = """import os
-def die(path, text, **_):
-    path.write_bytes(text[:9].encode())
+    code = """import os, metalsafe.system.store
+def die(path, *_, **__):
+    Path(path).write_text('{"version')
     os.kill(os.getpid(), 9)
-Path.write_text = die
+metalsafe.system.store.open = die
 store.write("history", "p", {})"""
     assert python("-c", OPEN + code, cwd=tmp_path).returncode == -signal.SIGKILL
     with warnings.catch_warnings():
