@@ -11,8 +11,9 @@ from metalsafe.compat.jaxprs import inner_jaxprs, opened
 from metalsafe.dispatch import devices, pipeline
 from metalsafe.dispatch.call import Call, signature_on
 from metalsafe.dispatch.direct import on_the_cpu
-from metalsafe.dispatch.executable import Lowering, Options, PlanLowering, with_options
+from metalsafe.dispatch.executable import Lowering, Options, with_options
 from metalsafe.dispatch.lowering import lower_on_cpu
+from metalsafe.dispatch.plan_executable import PlanLowering
 from metalsafe.fallbacks.running.steps import CpuSegment
 from metalsafe.ir.source_lines import current_place
 from metalsafe.reasons import Reason, Why

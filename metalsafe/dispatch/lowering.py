@@ -14,7 +14,8 @@ from metalsafe.compat.names import enable_x64
 from metalsafe.compat.outlines import embedding_constants
 from metalsafe.dispatch.call import Call
 from metalsafe.dispatch.direct import DirectLowering, GuardedExecutable, on_the_cpu
-from metalsafe.dispatch.executable import PlanLowering, Signature
+from metalsafe.dispatch.executable import Signature
+from metalsafe.dispatch.plan_executable import PlanLowering
 from metalsafe.fallbacks.planning.candidates import Program
 from metalsafe.guard.history import Avoid
 from metalsafe.ir.effects import block_calls, has_effects

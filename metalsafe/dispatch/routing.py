@@ -21,8 +21,9 @@ from metalsafe.compat.names import Literal
 from metalsafe.compat.outlines import embedding_constants, outline, without_data
 from metalsafe.dispatch import last_resort, pipeline
 from metalsafe.dispatch.call import Call, signature_of, signature_on
-from metalsafe.dispatch.executable import Options, PlanLowering, Result, with_options
+from metalsafe.dispatch.executable import Options, Result, with_options
 from metalsafe.dispatch.lowering import lowering_of
+from metalsafe.dispatch.plan_executable import PlanLowering
 from metalsafe.fallbacks.planning import constants
 from metalsafe.fallbacks.planning.choice import HOST
 from metalsafe.fallbacks.running.measured_rates import measured
