@@ -12,6 +12,7 @@ import numpy as np
 from metalsafe.backend import costs
 from metalsafe.backend.transfers import Datum, Mover
 from metalsafe.fallbacks.running.steps import Data, GpuSegment, Step
+from metalsafe.ir.nodes import Op
 from metalsafe.reports.choices import CPU, GPU, Side
 from metalsafe.system import clock
 
@@ -28,9 +29,13 @@ class Stretch(GpuSegment):
     extent = "stretch"
 
     @property
+    def loop(self) -> Op:
+        return next(op for op in self.code.block.ops if op.name == "while")
+
+    @property
     def trips(self) -> int:
         """Those that its estimates are for."""
-        return costs.trips(next(op for op in self.code.block.ops if op.name == "while"))
+        return costs.trips(self.loop)
 
     def share_of_trips(self, inputs: Sequence[Datum]) -> float:
         return int(inputs[-1].host) / self.trips
@@ -109,7 +114,7 @@ class _Pairing:
     """Has more stretches of a loop's first call paired, for as long as that is cheap."""
 
     def __init__(self, step: Stretch, short: int) -> None:
-        self._step, self._made = step, 0
+        self._step, self._made, self._is_chaotic = step, 0, False
         self._seconds_left = FIRST_CHECK_SECONDS if step.record.checked is None else 0.0
         self.short, self.gap = short, _TO_THE_END  # the trips of the next paired stretch, and until it
 
@@ -119,10 +124,12 @@ class _Pairing:
         if was_paired:
             self._seconds_left -= step.check_seconds
             checks_left, self.gap = self._seconds_left // max(step.check_seconds, 1e-3), _TO_THE_END
-            if checks_left >= 4 and step.record.extent == step.extent:
+            self._is_chaotic |= step.record.extent != step.extent
+            if checks_left >= 4 and not self._is_chaotic:
                 self.short, self.gap = min(4 * self.short, longest), 0
             elif checks_left >= 1:  # longer stretches tell no more of a chaotic loop, so short ones are spread out
-                self.gap = max(self._made, int((step.trips - self._made - self.short) / checks_left) - self.short)
+                evenly = int((step.trips - self._made) / checks_left) - self.short
+                self.gap = evenly if step.loop.params.get("trips") else self._made  # with no known end, ever fewer
         if self.gap <= 0:
             step.demand_check()
 

@@ -243,10 +243,10 @@ def test_off_is_the_only_way_to_go_without():
     assert (blamed, check.state, result.any()) == ([], "off", False)
 
 
-@pytest.mark.parametrize("trips", [300, 3000])
-def test_a_fault_late_in_a_chaotic_loop(trips, monkeypatch):
+@pytest.mark.parametrize(("trips", "start"), [(300, 30), (3000, 30), (3000, 52)])
+def test_a_fault_late_in_a_chaotic_loop(trips, start, monkeypatch):
     def function(x):
         return lax.scan(lambda x, t: (3.1 * jnp.sin(x + t), None), x, jnp.linspace(0, 60, trips))[0]
 
     monkeypatch.setattr("metalsafe.fallbacks.running.stretches.FIRST_CHECK_SECONDS", 1e3)  # whatever the load
-    assert run(function, X[0], sin=lambda y, x: jnp.where(x > 30, 0, y))[1] == ["sin"]
+    assert run(function, X[0], sin=lambda y, x: jnp.where(x > start, 0, y))[1] == ["sin"]
