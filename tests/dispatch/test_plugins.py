@@ -50,10 +50,7 @@ EXPECTED = {
         {*NO_LOWERING - {"eig"}, "complex_sort", "qr_in_loop", "cholesky_in_cond", "complex_solve", "upper_eigh"},
         {
             **SMALL_TYPES,
-            "sound": {
-                *("lu_by_panels", "leave_out_empty_operands", "find_first_nan", "clamp_indices", "dot_of_bytes"),
-                ON_BITS,
-            },
+            "sound": {"lu_by_panels", "leave_out_empty_operands", "find_first_nan", "dot_of_bytes", ON_BITS},
             "empty": {"leave_out_empty_operands"},
             "eig": {"keep_nan_in_reduction"},
             "cumlogsumexp": {"accumulate_by_shifts", "extremum_by_select"},
