@@ -17,11 +17,14 @@ Call = Callable[[], Any]
 
 def start() -> None:
     """On Linux the GPU is a second CPU client that checks nothing, so only metalsafe's own costs show."""
+    import metalsafe
+
     os.environ.update(METALSAFE_PLACEMENT="gpu", METALSAFE_FALLBACK="quiet")
     if not ON_A_MAC:
         from metalsafe.emulator import device
 
         device.install(depth="nothing")
+    metalsafe.disable()  # or the first use of metalsafe.jit would cover jax.jit too, which it is compared with
 
 
 def ratio(ours: Call, theirs: Call, calls: int, rounds: int = 9) -> float:

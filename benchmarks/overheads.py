@@ -38,12 +38,12 @@ def _first_call(steps: int, rounds: int) -> float:
 
 
 def first_call_small() -> float:
-    """The first call of a program of 5 equations, with the default guard"""
+    """The first call of a program of 5 equations that an earlier run has checked"""
     return _first_call(1, 30)
 
 
 def first_call_large() -> float:
-    """The first call of a program of 2,000 equations, some of them repaired"""
+    """The same for 2,000 equations, some of them repaired"""
     return _first_call(400, 3)
 
 
@@ -97,7 +97,7 @@ def _switched(call: Call, calls: int, rounds: int) -> float:
 
 
 def eager_first() -> float:
-    """An eager script on new shapes, with the switch on against off"""
+    """An eager script on new shapes, each operation being checked, with the switch on against off"""
     sizes = itertools.count(100)
     return _switched(lambda: _eager_script(next(sizes)), 1, 5)
 
@@ -123,6 +123,7 @@ def many_leaves() -> float:
     with metalsafe.configure(placement="fastest"):
         metalsafe.enable()
         ours = min(second_call(jax.jit) for _ in range(2))
+        metalsafe.disable()
     with jax.default_device(jax.devices("cpu")[0]):
         return ours / min(second_call(jax.jit) for _ in range(2))
 
