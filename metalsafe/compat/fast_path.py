@@ -1,13 +1,17 @@
 """Lets metalsafe's executables choose when JAX's C++ dispatch makes a function's calls, and take them back."""
 
+import gc
+import inspect
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from metalsafe.compat import names
 
 _make_function = names.find("pjit:_cpp_pjit", takes="_ _")
+_found: "weakref.WeakValueDictionary[tuple[int, int], Any]" = weakref.WeakValueDictionary()
+_not_found: set[tuple[int, int]] = set()
 
 
 class Function:
@@ -19,15 +23,34 @@ class Function:
     def _twin(self) -> Any:
         """JAX gives one table of C++ entries to all the jits of a function that have the same options."""
         fun = self._fun()
-        return None if fun is None else _make_function(fun, self._info)
+        return None if fun is None else _found.get(self.key) or _make_function(fun, self._info)
 
     def can_be_recalled(self) -> bool:
-        return (twin := self._twin()) is not None and twin._cache_size() > 0
+        if (twin := self._twin()) is None:
+            return False
+        if not (twin._cache_size() or self.key in _found or self.key in _not_found):
+            _find_all(type(twin), but=twin)
+            if self.key not in _found:
+                _not_found.add(self.key)
+        return bool(_found.get(self.key, twin)._cache_size())
 
     def recall(self) -> None:
         """Its next call passes through Python, where JAX asks again. Nothing is traced or compiled anew."""
         if (twin := self._twin()) is not None:
             twin._clear_cache()
+
+
+def _find_all(kind: type, but: Any) -> None:
+    """A jit from before a `jax.clear_caches` shares its table with no later one, so it must be found itself."""
+    for jitted in gc.get_objects():
+        if (
+            type(jitted) is kind
+            and jitted is not but
+            and inspect.isfunction(miss := inspect.unwrap(jitted._cache_miss))
+        ):
+            cells = zip(miss.__code__.co_freevars, miss.__closure__ or ())
+            if function := _function_in({name: x.cell_contents for name, x in cells if name in ("fun", "jit_info")}):
+                _found[function.key] = jitted
 
 
 def offering(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,7 +66,7 @@ def offering(original: Callable[..., Any]) -> Callable[..., Any]:
     return fastpath_data
 
 
-def _function_in(scope: dict[str, Any]) -> Function | None:
+def _function_in(scope: Mapping[str, Any]) -> Function | None:
     """There is none when a transformation such as an eager `grad` makes the call."""
     try:
         return Function(scope["fun"], scope["jit_info"])

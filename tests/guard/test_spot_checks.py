@@ -12,6 +12,7 @@ from support.children import needs_emulator
 
 import metalsafe
 from metalsafe.dispatch import hook
+from metalsafe.dispatch.direct import GuardedExecutable
 from metalsafe.guard import residents, schedule
 
 pytestmark = [pytest.mark.engine, needs_emulator]
@@ -113,6 +114,16 @@ def test_a_recall_leaves_other_functions_in_cpp(machine):
     on_cpu = jax.device_put(SMALL, jax.devices("cpu")[0])
     plain(on_cpu), calls(machine, checked, SMALL, 200)
     assert last_check()["count"] > 1 and plain._cache_size() == 1
+
+
+def test_a_function_older_than_a_clearing_of_the_caches_uses_cpp_and_is_still_checked(machine, monkeypatch):
+    function, in_python, call = metalsafe.jit(lambda x: jnp.log(x)), [], GuardedExecutable.unsafe_call
+    monkeypatch.setattr(GuardedExecutable, "unsafe_call", lambda *given: in_python.append(1) or call(*given))
+    jax.clear_caches()
+    calls(machine, function, SMALL, 1000)
+    assert len(in_python) < 300
+    with pytest.warns(metalsafe.FallbackWarning, match="in doubt"):
+        np.testing.assert_allclose(calls(machine, function, LARGE, 1000)[-1], WANTED)
 
 
 def test_the_least_recently_used_programs_are_released_and_come_back(machine, monkeypatch):
