@@ -7,6 +7,7 @@ from collections.abc import Callable
 from metalsafe.backend.lowering import GpuCode
 from metalsafe.backend.target import Target
 from metalsafe.fallbacks.planning import constants, unrolling
+from metalsafe.fallbacks.planning.cutting import Cutter
 from metalsafe.fallbacks.planning.grouping import Group, Where
 from metalsafe.fallbacks.planning.invariants import lift_invariants
 from metalsafe.fallbacks.planning.placement import Placer
@@ -59,6 +60,13 @@ class Candidates:
     def cpu_seconds(self) -> float:
         return self.target.machine.cpu.call + self.target.machine.all_on_cpu(self.block)
 
+    @functools.cached_property
+    def has_driven_loop(self) -> bool:
+        """Whether the host would drive one of its loops on the GPU, to keep each call short."""
+        block, repaired = self._unrolled
+        placer = Placer(self.target.favouring_gpu(), repaired, {})
+        return Cutter(block, lambda op: placer.choice(op).gpu or 0.0, self.target).has_driven_loop()
+
     def usual(self) -> Program:
         """The one program of any placement but `fastest`."""
         if self.target.settings.placement != "cpu":
@@ -68,17 +76,21 @@ class Candidates:
         return Program.of(self.block, planner, plan)
 
     def program(self, side: Side) -> Program:
-        block, repaired = self._repaired
         if side == CPU:
+            block = self._repaired[0]
             planner, reasons = self.planner(self.target), self._favouring_gpu.reasons(Group(Where.CPU, block.ops))
             needs_cpu = {op: reason for op, reason in reasons.items() if reason.why != Why.FASTER_ON_CPU}
             plan = planner.on_cpu(self.block, needs_cpu, self.cpu_seconds)
             return Program.of(self.block, planner, plan)
-        if side == GPU and self.unrollable:
-            faster = unrolling.unrolled(block, self.unrollable)
+        return self._planned(*self._unrolled if side == GPU else self._repaired, self._placers[side].target)
+
+    @functools.cached_property
+    def _unrolled(self) -> tuple[Block, Repair]:
+        if self.unrollable:
+            faster = unrolling.unrolled(self._repaired[0], self.unrollable)
             if not (again := repair(faster, self.target.profile)).blocked:
-                block, repaired = faster, again
-        return self._planned(block, repaired, self._placers[side].target)
+                return faster, again
+        return self._repaired
 
     @functools.cached_property
     def estimates(self) -> dict[Side, Estimate]:

@@ -75,7 +75,7 @@ class Chooser:
         is_clear = seconds[CPU] + cpu * (DOUBT - 1) <= seconds[GPU] - gpu * (1 - 1 / DOUBT)
         if is_clear and any(map(costs.is_open, ways.block.walk())):  # with many trips, only the work counts
             is_clear = cpu * DOUBT <= gpu / DOUBT
-        return CPU if is_clear else GPU
+        return CPU if is_clear or ways.has_driven_loop else GPU  # the host would go on driving what has lost
 
     def _makes_large_array(self, places: Places) -> bool:
         """A new large array, such as a weight being loaded, starts on the GPU, where its users are likely to run."""

@@ -57,6 +57,9 @@ class Cutter:
         has_long_trips = seconds > costs.trips(op) * LONGEST_CALL or self._holds_heavy_open_loop(op)
         return Kind.DRIVEN if op.name == "cond" or has_long_trips else Kind.STRETCHES
 
+    def has_driven_loop(self) -> bool:
+        return any(op.name in ("while", "scan") and self._kind(op) is Kind.DRIVEN for op in self._block.ops)
+
     def _holds_heavy_open_loop(self, op: Op) -> bool:
         """No stretch of the outer loop is then sure to be short, and a call for each of its trips costs little."""
         inner = (x for x in op.walk() if self._is_measured and x is not op and costs.is_open(x))

@@ -40,7 +40,7 @@ class Function:
             twin._clear_cache()
 
 
-def _find_all(kind: type, but: Any) -> None:
+def _find_all(kind: type[Any], but: Any) -> None:
     """A jit from before a `jax.clear_caches` shares its table with no later one, so it must be found itself."""
     for jitted in gc.get_objects():
         if (

@@ -258,3 +258,23 @@ def test_an_argument_on_the_other_device_is_kept_and_its_copy_goes_with_it(faste
     assert x.devices() == {GPU} and np.asarray(x).min() == 1 and copies() == first != set()
     del weights
     assert not copies()
+
+
+@needs_emulator
+def test_a_sampler_that_favours_the_cpu_is_not_driven_from_the_host(tmp_path):
+    script = """
+        from metalsafe.emulator import clock, device
+
+        device.install(depth="nothing")
+        clock.install(clock.MACHINES["slow_to_start"], virtual=True)
+        import jax, jax.numpy as jnp, numpy as np, metalsafe
+
+        def draw(x, _):
+            step = lambda s: (s[0] + 1, jnp.sin(s[1] + 1))
+            return jax.lax.while_loop(lambda s: s[0] < 3 + (s[1][0] > 0), step, (0, x))[1], x[0]
+
+        metalsafe.jit(lambda x: jax.lax.scan(draw, x, length=1000))(np.ones(8, np.float32))
+        print([(step["kind"], step["device"]) for step in metalsafe.stats()["largest_programs"][0]["steps"]])
+    """
+    run = python(write_script(tmp_path, script), cwd=tmp_path)
+    assert run.stdout == "[('segment', 'CPU')]\n", run.stderr
