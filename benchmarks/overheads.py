@@ -1,6 +1,8 @@
 """What metalsafe itself costs, each as a ratio to plain JAX in the same run."""
 
 import itertools
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +40,7 @@ def _first_call(steps: int, rounds: int) -> float:
 
 
 def first_call_small() -> float:
-    """The first call of a program of 5 equations that an earlier run has checked"""
+    """The first call of a program of 5 equations that has been checked before"""
     return _first_call(1, 30)
 
 
@@ -154,4 +156,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as store:
+        os.environ["METALSAFE_CACHE_DIR"] = store
+        main()
