@@ -58,14 +58,12 @@ class Candidates:
 
     @functools.cached_property
     def cpu_seconds(self) -> float:
-        return self.target.machine.cpu.call + self.target.machine.all_on_cpu(self.block)
+        return self.target.machine.cpu_program(self.block)
 
     @functools.cached_property
     def has_driven_loop(self) -> bool:
         """Whether the host would drive one of its loops on the GPU, to keep each call short."""
-        block, repaired = self._unrolled
-        placer = Placer(self.target.favouring_gpu(), repaired, {})
-        return Cutter(block, lambda op: placer.choice(op).gpu or 0.0, self.target).has_driven_loop()
+        return Cutter(*self._unrolled, self.target).has_driven_loop()
 
     def usual(self) -> Program:
         """The one program of any placement but `fastest`."""

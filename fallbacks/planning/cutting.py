@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -10,6 +10,7 @@ from jax import lax
 from metalsafe.backend import costs
 from metalsafe.backend.memory import last_uses
 from metalsafe.backend.target import Target
+from metalsafe.fallbacks.planning.placement import Placer
 from metalsafe.fallbacks.planning.speculation import outer_values
 from metalsafe.fallbacks.running.stretches import FOLLOWED_TRIPS, LONGEST_CALL
 from metalsafe.ir.builder import new_op
@@ -20,8 +21,8 @@ from metalsafe.ir.scans import scan_as_loop
 from metalsafe.ir.trip_limits import counter, limited
 from metalsafe.rewrites.algorithms.cuts import cuts
 from metalsafe.rewrites.algorithms.geometry import is_unfit
+from metalsafe.rewrites.repair import Repair
 
-Seconds = Callable[[Op], float]  # on the GPU
 _NO_SHAPES_IN_PARAMETERS = frozenset({
     "dot_general", "conv_general_dilated", "cholesky", "lu", "triangular_solve", "geqrf", "householder_product", "sort",
 })  # fmt: skip
@@ -42,13 +43,18 @@ class Part(NamedTuple):
 class Cutter:
     """With rates that were not measured, it cuts only loops, and only so that the guard can pair a stretch."""
 
-    def __init__(self, block: Block, seconds: Seconds, target: Target) -> None:
-        self._block, self._seconds, self._is_measured = block, seconds, target.is_measured
+    def __init__(self, block: Block, repaired: Repair, target: Target) -> None:
+        self._block, self._is_measured = block, target.is_measured
+        self.placer = Placer(target.favouring_gpu(), repaired, {})
         self._cuts_loops = target.is_measured or target.store is not None
         self._call_seconds = target.machine.gpu.call + target.machine.crossing
 
+    def seconds(self, op: Op) -> float:
+        """On the GPU."""
+        return self.placer.choice(op).gpu or 0.0
+
     def _kind(self, op: Op) -> Kind:
-        seconds = self._seconds(op)
+        seconds = self.seconds(op)
         if not op.blocks:
             return Kind.TOO_LONG if self._is_measured and seconds > 2 * LONGEST_CALL else Kind.SEGMENT
         is_long = self._longest(op) > LONGEST_CALL or _steps(op) > FOLLOWED_TRIPS
@@ -64,15 +70,15 @@ class Cutter:
         """No stretch of the outer loop is then sure to be short, and a call for each of its trips costs little."""
         inner = (x for x in op.walk() if self._is_measured and x is not op and costs.is_open(x))
         sure_work = ([x for x in loop.blocks[1].ops if not any(map(costs.is_open, x.walk()))] for loop in inner)
-        return any(sum(map(self._seconds, ops)) > self._call_seconds for ops in sure_work)
+        return any(sum(map(self.seconds, ops)) > self._call_seconds for ops in sure_work)
 
     def _longest(self, op: Op) -> float:
         """The estimate of a cond is that of its mean branch."""
-        return self._seconds(op) * (len(op.blocks) if op.name == "cond" else 1)
+        return self.seconds(op) * (len(op.blocks) if op.name == "cond" else 1)
 
     def divisible(self) -> Block | None:
         """The block with its long scans as while loops and its long products in pieces, if it has either."""
-        pieces = {op: self._seconds(op) / LONGEST_CALL for op in self._block.ops if self._is_measured and _cut_of(op)}
+        pieces = {op: self.seconds(op) / LONGEST_CALL for op in self._block.ops if self._is_measured and _cut_of(op)}
         scans = {op for op in self._block.ops if op.name == "scan" and self._kind(op) is Kind.STRETCHES}
         if not scans and max(pieces.values(), default=0) <= 1:
             return None
@@ -93,12 +99,12 @@ class Cutter:
     def parts(self) -> list[Part] | None:
         """None if the block can be one GPU call."""
         ops, limit = self._block.ops, LONGEST_CALL if self._is_measured else math.inf
-        if sum(map(self._seconds, ops)) <= limit and all(self._kind(op) is Kind.SEGMENT for op in ops if op.blocks):
+        if sum(map(self.seconds, ops)) <= limit and all(self._kind(op) is Kind.SEGMENT for op in ops if op.blocks):
             return None
         parts: list[Part] = []
         total = 0.0
         for run in self._inseparable():
-            seconds = sum(map(self._seconds, run))
+            seconds = sum(map(self.seconds, run))
             kind = self._kind(run[0]) if len(run) == 1 else Kind.TOO_LONG if seconds > 2 * limit else Kind.SEGMENT
             total += seconds
             if parts and kind is parts[-1].kind is Kind.SEGMENT and (total <= limit or seconds < limit / 100):

@@ -20,7 +20,7 @@ from metalsafe.guard.history import Avoid, Record
 from metalsafe.guard.lifecycle import show
 from metalsafe.guard.watch import engine_failure
 from metalsafe.ir.effects import Calls, block_calls, calls
-from metalsafe.ir.nodes import CALLBACKS, Block, Op, Value, closed
+from metalsafe.ir.nodes import CALLBACKS, Block, Op, Value, closed, with_sources
 from metalsafe.ir.source_lines import current_place
 from metalsafe.reasons import Reason, Why
 from metalsafe.reports.checks import Check
@@ -39,8 +39,7 @@ class Planner:
         self.name, self._announce, self._has_effects = name, announce, has_effects
 
     def plan(self, block: Block, repaired: Repair, avoid: Avoid) -> Step:
-        placer, machine = Placer(self.target, repaired, avoid), self.target.machine
-        on_cpu = machine.cpu.call + machine.all_on_cpu(block)
+        placer, on_cpu = Placer(self.target, repaired, avoid), self.target.machine.cpu_program(block)
         if self.target.times_both and placer.layout(block).seconds > on_cpu:  # what is left does not pay for the GPU
             return self.on_cpu(block, placer.reasons(Group(Where.CPU, block.ops)), on_cpu)
         return self.placed(block, placer)
@@ -53,7 +52,7 @@ class Planner:
         return step
 
     def slower(self, code: GpuCode, stage: Stage) -> Step:
-        step = self.on_cpu(code.block, {}, self.target.machine.cpu.call + self.target.machine.all_on_cpu(code.block))
+        step = self.on_cpu(code.block, {}, self.target.machine.cpu_program(code.block))
         assert step.stage is not None
         step.stage.choice = stage.choice
         if stage.choice:
@@ -87,7 +86,7 @@ class Planner:
                 reads, writes = [*op.inputs, *speculation.outer_values(op)], op.outputs
                 step = self.on_host(op, placer)
             else:
-                ops = sorted(_with_sources(group.ops, remade), key=order.__getitem__)
+                ops = sorted(with_sources(group.ops, remade), key=order.__getitem__)
                 segment = closed(ops, [x for op in group.ops for x in op.outputs if x in needed])
                 reads, writes = segment.inputs, segment.outputs
                 step = self._segment(segment, group, placer)
@@ -194,14 +193,3 @@ class Planner:
 def _runs_ahead(op: Op, placer: Placer) -> bool:
     choice = placer.choice(op)
     return op.name == "while" and calls(op) == Calls.SOMETIMES and choice.gpu is not None and choice.gpu <= choice.host
-
-
-def _with_sources(ops: Sequence[Op], remade: set[Op]) -> list[Op]:
-    found = dict.fromkeys(ops)
-    pending = list(ops) if remade else []
-    while pending:
-        for value in pending.pop().reads():
-            if value.maker in remade and value.maker not in found:
-                found[value.maker] = None
-                pending.append(value.maker)
-    return list(found)

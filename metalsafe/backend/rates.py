@@ -105,6 +105,10 @@ class Machine:
     def all_on_cpu(self, block: Block) -> float:
         return sum(map(self.on_cpu, block.ops))
 
+    def cpu_program(self, block: Block) -> float:
+        """The seconds of one call of the block as a CPU program."""
+        return self.cpu.call + self.all_on_cpu(block)
+
     def _lapack_rate(self, side: int) -> float:
         """It grows as a power of the size, towards the rate of products."""
         way = math.log(max(side / SMALL_LAPACK_SIDE, 1)) / math.log(max(self.large_lapack_side / SMALL_LAPACK_SIDE, 2))

@@ -22,7 +22,7 @@ from metalsafe.guard.bisection import kind_of
 from metalsafe.guard.comparison import STRONG_NOISE, Comparison
 from metalsafe.guard.waiting import interruptibly
 from metalsafe.ir.builder import new_op
-from metalsafe.ir.nodes import Block, Op, Value, closed
+from metalsafe.ir.nodes import Block, Op, Value, closed, with_sources
 from metalsafe.ir.rounding import rounds
 from metalsafe.rewrites.algorithms.cuts import cuts
 from metalsafe.rewrites.algorithms.geometry import is_unfit
@@ -155,7 +155,8 @@ class OperationCheck:
             if not runs or op.blocks or runs[-1][-1].blocks or size > self._part_bytes:
                 runs, size = [*runs, []], own
             runs[-1].append(op)
-        runs = [_with_sources(run, inner, block) for run in runs]
+        order = {op: index for index, op in enumerate(block.ops)}
+        runs = [sorted(with_sources(run, inner), key=order.__getitem__) for run in runs]
         last = last_uses(Block([], [op for run in runs for op in run], block.outputs))
         for run, end in zip(runs, itertools.accumulate(map(len, runs))):
             finished = [value for op in run for value in (*op.reads(), *op.outputs) if last[value] < end]
@@ -230,16 +231,6 @@ class _Part:
 
 def _stays_inside(op: Op) -> bool:
     return not op.blocks and (op.name in ("broadcast_in_dim", "iota") or any(map(is_unfit, op.outputs)))
-
-
-def _with_sources(ops: list[Op], inner: dict[Op, None], block: Block) -> list[Op]:
-    found = list(ops)
-    known = set(found)
-    for op in found:
-        new = {value.maker for value in op.inputs if value.maker in inner} - known
-        known |= new
-        found += [maker for maker in new if maker]
-    return [op for op in block.ops if op in known] if len(found) > len(ops) else ops
 
 
 def _sample(op: Op) -> tuple[list[_Rows], list[_Rows]] | None:

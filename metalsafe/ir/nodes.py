@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -170,6 +170,18 @@ def closed(ops: Sequence[Op], outputs: Sequence[Value]) -> Block:
     block = Block([], list(ops), list(outputs))
     block.inputs = [value for value in captures([block]) if value.constant is None]
     return block
+
+
+def with_sources(ops: Sequence[Op], remade: Collection[Op]) -> list[Op]:
+    """The operations, and those of `remade` that they need, in no particular order."""
+    found = dict.fromkeys(ops)
+    pending = list(ops) if remade else []
+    while pending:
+        for value in pending.pop().reads():
+            if value.maker and value.maker in remade and value.maker not in found:
+                found[value.maker] = None
+                pending.append(value.maker)
+    return list(found)
 
 
 def constant(array: Any) -> Value:
