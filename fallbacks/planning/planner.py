@@ -10,6 +10,7 @@ from metalsafe.backend.target import Target
 from metalsafe.backend.transfers import Mover
 from metalsafe.fallbacks.planning import speculation
 from metalsafe.fallbacks.planning.grouping import Group, Where
+from metalsafe.fallbacks.planning.memory_cuts import within_memory
 from metalsafe.fallbacks.planning.placement import Placer
 from metalsafe.fallbacks.planning.stages import notes_on, rules_of, stage_of
 from metalsafe.fallbacks.running.loops import DrivenCond, DrivenScan, DrivenWhile
@@ -76,11 +77,12 @@ class Planner:
     def placed(self, block: Block, placer: Placer, outer: Sequence[Value] = (), **options: bool) -> Plan:
         """A plan that takes the block's inputs and then `outer`."""
         layout = placer.layout(block, **options)
-        moved = placer.bytes_in(block, layout.groups)
+        groups = within_memory(block, layout.groups)
+        moved = placer.bytes_in(block, groups)
         order = {op: index for index, op in enumerate(block.ops)}
         remade, needed = set(layout.remade), set(block.outputs)
         steps: list[tuple[Step, Sequence[Value], Sequence[Value]]] = []
-        for group in reversed(layout.groups):
+        for group in reversed(groups):
             if group.where == Where.HOST:
                 (op,) = group.ops
                 reads, writes = [*op.inputs, *speculation.outer_values(op)], op.outputs

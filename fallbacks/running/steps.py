@@ -1,6 +1,7 @@
 """The steps of a plan. Each takes and gives `Datum`s, and keeps nothing from a call, so threads can share it."""
 
 import abc
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from metalsafe.ir.nodes import Block, Op, Value
 from metalsafe.reports.counters import COUNTERS
 from metalsafe.reports.steps import Stage
 
+LARGE_BYTES = 32 << 20  # to free this much sooner is worth a call and a wait
 Data = Sequence[Datum]
 Replace = Callable[[GpuCode, Stage, Avoid], "Step"]
 
@@ -29,6 +31,9 @@ class Step(abc.ABC):
 
     @abc.abstractmethod
     def run(self, inputs: Data) -> Data: ...
+
+    def take(self, datum: Datum) -> None:  # noqa: B027
+        """Gets an input that no later step needs, and may free its copy on the other device."""
 
     def parts(self) -> Sequence["Step"]:
         return ()
@@ -72,17 +77,30 @@ class Plan(Step):
         freed: list[list[int]] = [[] for _ in wired]
         for index in last.keys() - set(self._outputs):
             freed[last[index]].append(index)
-        self._steps = [(*step, done) for step, done in zip(wired, freed)]
+        sizes = {slots[value]: value.nbytes for _, _, writes in steps for value in writes}
+        self._steps = []
+        for number, ((step, reads, writes), done) in enumerate(zip(wired, freed)):
+            own = [index for index in set(done).intersection(reads) if index in sizes]
+            taken = own if sum(sizes[index] for index in own) >= LARGE_BYTES else []
+            # A queued GPU call has its results' memory before the one ahead of it has let go of its operands.
+            waits = bool(taken) and number + 1 < len(wired) and isinstance(wired[number + 1][0], GpuSegment)
+            self._steps.append((step, reads, writes, done, taken, waits and isinstance(step, GpuSegment)))
 
     def parts(self) -> Sequence[Step]:
         return [step for step, *_ in self._steps]
 
     def run(self, inputs: Data) -> Data:
         slots: list[Any] = [*inputs, *self._rest]
-        for step, reads, writes, freed in self._steps:
+        for step, reads, writes, freed, taken, waits in self._steps:
+            if taken:
+                for index in taken:
+                    step.take(slots[index])
+                gc.collect(0)  # jaxlib lets go of the NumPy arrays behind its buffers when Python collects
             for index, result in zip(writes, step.run([slots[index] for index in reads])):
                 slots[index] = result
             result = None  # type: ignore[assignment]
+            if waits:
+                jax.block_until_ready([slots[index] for index in writes])
             for index in freed:
                 slots[index] = None
         return [slots[index] for index in self._outputs]
@@ -106,6 +124,10 @@ class GpuSegment(Lifecycle, Step):
 
     def compile(self) -> None:
         self.program()
+
+    def take(self, datum: Datum) -> None:
+        if self.avoid is None and not self.needs_pair:  # a paired call needs both copies
+            self.mover.keep_only_on_gpu(datum)
 
     def run(self, inputs: Data) -> Data:
         return self.guarded_call(inputs)
@@ -146,6 +168,9 @@ class CpuSegment(Step):
     def adopt(self, program: Callable[..., Sequence[Any]]) -> None:
         """Takes its block as a paired call has compiled it."""
         self._call = program
+
+    def take(self, datum: Datum) -> None:
+        self._mover.keep_only_on_cpu(datum)
 
     def run(self, inputs: Data) -> Data:
         COUNTERS.add("cpu_runs")

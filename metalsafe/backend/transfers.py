@@ -112,6 +112,16 @@ class Mover:
             datum.gpu = self._crossed(datum, datum.cpu if datum.borrowed else None, self._on_gpu)
         return datum.gpu
 
+    def keep_only_on_cpu(self, datum: Datum) -> None:
+        if not datum.borrowed:
+            self.to_cpu(datum)
+            datum.gpu = datum.host = None
+
+    def keep_only_on_gpu(self, datum: Datum) -> None:
+        if not datum.borrowed and (datum.gpu is None or datum.cpu is not None or datum.host is not None):
+            jax.block_until_ready(self.to_gpu(datum))  # the transfer holds its source
+            datum.cpu = datum.host = None
+
     def _crossed(self, datum: Datum, original: Any, cross: Callable[[Any], list[Any]]) -> Sequence[Any]:
         """`original` is the array that someone else has too, and whose copy may be there already."""
         if original is None:
