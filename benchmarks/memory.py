@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import multiprocessing
 import os
+import statistics
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ import metalsafe
 from benchmarks.common import ON_A_MAC, peak_bytes, print_table, resident_bytes, start
 
 _SIDE = 5000  # 100 MB an array
+_REPEATS = 5  # since the allocator's free lists move a compiling process's size by megabytes
 
 
 def _corner(x: Any) -> Any:
@@ -41,6 +43,21 @@ def large_crossings(x: Any) -> Any:
     """Eight rounds in which the whole array crosses and returns"""
     for _ in range(8):
         x = metalsafe.on_cpu(lambda y: jnp.cos(y.T) * _corner(y))(jnp.sin(x.T) / x.sum())
+    return x
+
+
+def elementwise_crossings(x: Any) -> Any:
+    """The same with work that the CPU fuses into one pass"""
+    for _ in range(8):
+        x = metalsafe.on_cpu(jnp.cos)(jnp.sin(x))
+    return x
+
+
+def products(x: Any) -> Any:
+    """Eight layers of a network, each with a small step on the CPU"""
+    x = x.reshape(-1, 50)
+    for _ in range(8):
+        x = jnp.tanh(x @ jnp.eye(50)) * metalsafe.on_cpu(jnp.cos)(x.mean())
     return x
 
 
@@ -91,7 +108,7 @@ def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def peaks() -> None:
     rows = []
-    for program in (small_crossings, with_transposes, large_crossings, driven_loop):
+    for program in (small_crossings, with_transposes, large_crossings, elementwise_crossings, products, driven_loop):
         # The first process compares each segment with the CPU, and the second trusts it.
         *ours, theirs = (_apart(_peak, program, on_gpu) for on_gpu in (True, True, False))
         rows.append([program.__doc__, f"{theirs / 1e6:.0f} MB", *(f"{size / theirs:.2f}" for size in ours)])
@@ -106,7 +123,8 @@ def leaks() -> None:
     }
     rows = []
     for kind, label in runs.items():
-        sides = [_apart(_growth, kind, safe) for safe in (True, False)]
+        repeats = range(_REPEATS if kind == "new" else 1)
+        sides = [statistics.median_low(_apart(_growth, kind, safe) for _ in repeats) for safe in (True, False)]
         rows.append([label, *(f"{size / 1e6:+.1f} MB, {objects:+,} objects" for size, objects in sides)])
     print_table(["Run", "Growth with metalsafe", "With `jax.jit`"], rows)
 
