@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from metalsafe.ir.nodes import Block, Op, Value
+from metalsafe.ir.rounding import showing_bits
 from metalsafe.reasons import Reason
 from metalsafe.rewrites.algorithms.geometry import is_unfit
 from metalsafe.rewrites.carriers.carry import Carrier, Carry, instance
@@ -43,7 +44,7 @@ def repair(block: Block, profile: Profile) -> Repair:
             firings += [Firing(rule, op) for op in carry.translated if rule]
             carriers.append(carrier)
             dtypes = {value.dtype for value in block.values()}
-    block = Rewriter(profile, firings).run(block)
+    block = Rewriter(profile, firings, showing_bits(original)).run(block)
     if any(op.blocks for op in block.ops):
         block = Rewriter(profile, firings, finishing=True).run(block)
     blocked: dict[Op, Reason] = {}

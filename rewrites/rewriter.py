@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -30,14 +30,18 @@ class Firing:
 class Rewriter(Pass):
     tracks_origins = True
 
-    def __init__(self, profile: Profile, firings: list[Firing], *, finishing: bool = False) -> None:
+    def __init__(
+        self, profile: Profile, firings: list[Firing], showing_bits: Container[Op] = (), *, finishing: bool = False
+    ) -> None:
         super().__init__()
+        self._showing_bits = showing_bits
         self._profile, self._firings, self._finishing = profile, firings, finishing
         self._scopes: list[dict[Any, Any]] = []
         self._depth = 0
         self.keep_whole = own_operations()
 
     def visit(self, op: Op) -> Sequence[Value]:
+        op.shows_bits = op.origin in self._showing_bits
         if op.site and op.site.pinned:
             op.blocked = Reason(Why.PINNED)
         elif op.name not in CALLBACKS and not op.blocked and (op.blocks or any(value.size for value in op.outputs)):

@@ -107,6 +107,7 @@ class Op:
     cured: frozenset[str] = frozenset()  # the defects whose rules made it
     in_loop: bool = False
     in_branch: bool = False  # inside a cond
+    shows_bits: bool = False  # its result may leave the program, or be read as bits, before any arithmetic
     blocked: Reason | None = None  # why the GPU cannot take it
 
     @property

@@ -10,12 +10,12 @@ from metalsafe.ir.folding import MOVES
 from metalsafe.ir.nodes import Op, Value, limits
 from metalsafe.rewrites.algorithms.formulas import bits_of, unsigned, width
 from metalsafe.rewrites.registry import Example, Match, defect, rules_of
+from metalsafe.rewrites.rules.subnormals import BFLOAT16, may_be_subnormal, on_bits
 from metalsafe.rewrites.samples import array, floats
 
 rule = rules_of("Casts")
 
-_BFLOAT16 = np.dtype(jnp.bfloat16)
-_FLOATS = (np.dtype(np.float16), _BFLOAT16, np.dtype(np.float32))
+_FLOATS = (np.dtype(np.float16), BFLOAT16, np.dtype(np.float32))
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -26,7 +26,7 @@ def _behind_moves(value: Value, *others: str) -> Value:
 
 
 def _may_be_unrounded(value: Value) -> bool:
-    cast = value.dtype == _BFLOAT16 and _behind_moves(value).made_by("convert_element_type")
+    cast = value.dtype == BFLOAT16 and _behind_moves(value).made_by("convert_element_type")
     return bool(cast and cast.inputs[0].dtype == np.float32)
 
 
@@ -39,7 +39,7 @@ def _may_be_unrounded(value: Value) -> bool:
 )
 def bfloat16_not_rounded(op: Op) -> Match | None:
     """Only casts and comparisons show it. To arithmetic the extra digits are a smaller rounding error."""
-    if op.inputs[0].dtype != _BFLOAT16:
+    if op.inputs[0].dtype != BFLOAT16:
         return None
     if op.name in _COMPARISONS and (op.inputs[0] is op.inputs[1] or any(x.scalar == 0 for x in op.inputs)):
         return None
@@ -60,37 +60,26 @@ def round_bfloat16_on_bits(*operands: Any, unrounded: tuple[bool, ...], original
 
 
 @defect(
-    "bitcast_convert_type",
+    "abs",
+    "neg",
+    "select_n",
     symptom="flushes bfloat16 subnormals to zero in `abs`, `neg` and `select`",
     source="M3",
     modelled=False,
 )
-def bfloat16_subnormals_flushed(op: Op) -> Match | None:
-    """Only their bits show it, since arithmetic on the CPU flushes them too."""
-    maker = op.inputs[0].dtype == _BFLOAT16 and op.inputs[0].made_by("abs", "neg", "select_n")
-    return Match(*maker.inputs, maker=maker.name) if maker and _depth(maker) <= 8 else None
-
-
-def _depth(op: Op, limit: int = 9) -> int:
-    """The length, up to a limit, of the chain of such operations. The rule takes one round for each."""
-    makers = (x.made_by("abs", "neg", "select_n") for x in op.inputs) if limit > 1 else ()
-    return 1 + max((_depth(maker, limit - 1) for maker in makers if maker), default=0)
+def bfloat16_subnormals_flushed(op: Op) -> bool:
+    return op.output.dtype == BFLOAT16 and op.shows_bits and any(may_be_subnormal(x, given=True) for x in op.inputs)
 
 
 @rule(
     bfloat16_subnormals_flushed,
     evidence="mac",
-    again=True,
-    example=Example(lambda x: bits_of(-x), array([0x0003, 0x8011], np.uint16).view(_BFLOAT16)),
-    near_miss=Example(lambda x: -x, floats(3, dtype=_BFLOAT16)),
+    example=Example(lambda x: bits_of(-x), array([0x0003, 0x8011], np.uint16).view(BFLOAT16)),
+    near_miss=Example(lambda x: -x * x, floats(3, dtype=BFLOAT16)),
 )
-def bfloat16_signs_on_bits(*operands: Any, maker: str, out: Any) -> Any:
-    """`bitcast(-x)` of bfloat16 becomes `bitcast(x) ^ 0x8000`, and likewise for `abs` and `select`."""
-    if maker == "select_n":
-        bits = lax.select_n(operands[0], *map(bits_of, operands[1:]))
-    else:
-        bits = bits_of(operands[0]) & 0x7FFF if maker == "abs" else bits_of(operands[0]) ^ 0x8000
-    return bits if bits.dtype == out.dtype else lax.bitcast_convert_type(bits, out.dtype)
+def bfloat16_signs_on_bits(*operands: Any, operation: str) -> Any:
+    """`-x` of bfloat16 becomes `x ^ 0x8000` on its bits, and likewise `abs` and `select`, unless arithmetic follows."""
+    return on_bits(operation, operands, BFLOAT16)
 
 
 @defect(
@@ -101,7 +90,7 @@ def bfloat16_signs_on_bits(*operands: Any, maker: str, out: Any) -> Any:
     source="compiler",
 )
 def folded_bfloat16_comparison(op: Op) -> bool:
-    compares = op.inputs[0].dtype == _BFLOAT16 and (op.output.dtype == np.bool_ or op.name == "nextafter")
+    compares = op.inputs[0].dtype == BFLOAT16 and (op.output.dtype == np.bool_ or op.name == "nextafter")
     # `nextafter` also compares each operand by itself.
     folds = (any if op.name == "nextafter" else all)(x.foldable for x in op.inputs)
     return compares and folds and op.output.size > 32
@@ -110,8 +99,8 @@ def folded_bfloat16_comparison(op: Op) -> bool:
 @rule(
     folded_bfloat16_comparison,
     evidence="compiler",
-    example=Example(lambda x: jnp.where(lax.iota(_BFLOAT16, 40) < 3, x, 0), floats(40)),
-    near_miss=Example(lambda x: jnp.where(lax.iota(_BFLOAT16, 30) < 3, x, 0), floats(30)),
+    example=Example(lambda x: jnp.where(lax.iota(BFLOAT16, 40) < 3, x, 0), floats(40)),
+    near_miss=Example(lambda x: jnp.where(lax.iota(BFLOAT16, 30) < 3, x, 0), floats(30)),
 )
 def barrier_before_bfloat16_comparison(*operands: Any, original: Any) -> Any:
     """Constants of bfloat16 go through a barrier before they are compared, so that the GPU compares them."""

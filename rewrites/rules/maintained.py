@@ -23,6 +23,7 @@ from metalsafe.rewrites.algorithms.indices import (
 )
 from metalsafe.rewrites.registry import Example, Match, defect, rules_of
 from metalsafe.rewrites.rules.conditions import exceeds_float32
+from metalsafe.rewrites.rules.subnormals import BFLOAT16, may_be_subnormal, on_bits
 from metalsafe.rewrites.samples import array, floats
 from metalsafe.rewrites.support import NOT_JAX_METAL
 
@@ -38,8 +39,6 @@ _MONOIDS = {
     "scatter-max": "max",
 }
 _ONE_BEYOND = array([1, 3], np.int32)
-_BFLOAT16 = np.dtype(jnp.bfloat16)
-_KEEP_SUBNORMALS = ("abs", "neg", "select_n", "convert_element_type")
 
 
 @defect(
@@ -244,27 +243,19 @@ def barrier_between_casts(x: Any, *, original: Any) -> Any:
     return original(lax.optimization_barrier(x))
 
 
-def _may_be_subnormal(value: Value, *, given: bool, depth: int = 8) -> bool:
-    """Arithmetic flushes subnormals on the CPU too, so one must come from bits, or from outside if `given`."""
-    if value.dtype not in (np.float32, _BFLOAT16) or not depth:
-        return False
-    if value.scalar is not None:
-        return bool(0 < abs(float(value.scalar)) < np.finfo(np.float32).tiny)
-    if maker := value.made_by(*MOVES, *_KEEP_SUBNORMALS):
-        return any(_may_be_subnormal(x, given=given, depth=depth - 1) for x in maker.inputs)
-    return given if value.maker is None else value.maker.name in ("nextafter", "bitcast_convert_type")
-
-
 @defect(
-    *_KEEP_SUBNORMALS,
+    "abs",
+    "neg",
+    "select_n",
+    "convert_element_type",
     symptom="flushes to zero the subnormal numbers that the CPU keeps, as in `jnp.spacing`",
     source="https://github.com/eterevsky/metaljax#coverage-and-known-gaps",
     modelled=False,
 )
 def subnormals_flushed(op: Op) -> bool:
-    # To work on the bits of every weight that is cast, or cache that is masked, would undo the plugins' fusions.
-    given = op.name in ("abs", "neg")
-    return op.output.dtype in (np.float32, _BFLOAT16) and any(_may_be_subnormal(x, given=given) for x in op.inputs)
+    # To work on the bits of every weight that is cast for a product would undo the plugins' fusions.
+    given = op.shows_bits
+    return op.output.dtype in (np.float32, BFLOAT16) and any(may_be_subnormal(x, given=given) for x in op.inputs)
 
 
 @rule(
@@ -275,15 +266,4 @@ def subnormals_flushed(op: Op) -> bool:
 )
 def keep_subnormals_on_bits(*operands: Any, operation: str, out: Any) -> Any:
     """`abs`, `neg`, `select` and a cast between float32 and bfloat16 work on the bits of what may be subnormal."""
-    bits = bits_of(x := operands[-1])
-    sign = bits.dtype.type(1 << (width(x.dtype) - 1))
-    if operation == "select_n":
-        bits = lax.select_n(operands[0], *map(bits_of, operands[1:]))
-    elif operation in ("abs", "neg"):
-        bits = bits & ~sign if operation == "abs" else bits ^ sign
-    elif x.dtype == _BFLOAT16:
-        bits = bits.astype(np.uint32) << 16
-    else:
-        to_even = bits + 0x7FFF + ((bits >> 16) & 1)
-        bits = (lax.select(x != x, bits | 0x400000, to_even) >> 16).astype(np.uint16)
-    return lax.bitcast_convert_type(bits, out.dtype)
+    return on_bits(operation, operands, out.dtype)

@@ -30,18 +30,18 @@ EXPECTED = {
             **SMALL_TYPES,
             "sound": {"solve_by_substitution", "find_first_nan", "dot_of_bytes"},
             "int8_dot": {"product_in_one_type", "dot_of_bytes"},
-            "complex_sort": {"add_infinite_parts"},
+            "complex_sort": {"add_infinite_parts", ON_BITS},
             "cholesky_in_cond": {"cholesky_by_panels"},
             "solve_in_loop": {"solve_by_substitution"},
             "approximate_top": {"exact_top_k"},
             "apply": {"apply_in_rounds", "neutralize_dropped_updates", "drop_into_spare_rows"},
             "bitwise": {"fold_bits"},
             "custom_reduction": {"fold_elementwise"},
-            "custom_window": {"fold_shifted_slices", ON_BITS},
+            "custom_window": {"fold_shifted_slices"},
             "cumlogsumexp": {"accumulate_by_shifts"},
         },
     ),
-    "metaljax": ({"float64", "pivoted_qr"}, {}),
+    "metaljax": ({"float64", "pivoted_qr"}, {"pivoted_qr": {ON_BITS}}),
     "jax-graft": (
         {*NO_LOWERING, "wide_scatter"},
         {"int4": SMALL_TYPES["int4"], "int8_dot": {"product_in_one_type"}},
@@ -50,12 +50,13 @@ EXPECTED = {
         {*NO_LOWERING - {"eig"}, "complex_sort", "qr_in_loop", "cholesky_in_cond", "complex_solve", "upper_eigh"},
         {
             **SMALL_TYPES,
-            "sound": {"lu_by_panels", "leave_out_empty_operands", "find_first_nan", "dot_of_bytes", ON_BITS},
+            "sound": {"lu_by_panels", "leave_out_empty_operands", "find_first_nan", "dot_of_bytes"},
             "empty": {"leave_out_empty_operands"},
             "eig": {"keep_nan_in_reduction"},
             "cumlogsumexp": {"accumulate_by_shifts", "extremum_by_select"},
             "int8_dot": {"product_in_one_type", "dot_of_bytes"},
-            "qr_in_loop": {ON_BITS},
+            "cholesky_in_cond": {ON_BITS},
+            "pivoted_qr": {ON_BITS},
             "schur_in_scan": {"sort_by_canonical_key"},
             "complex_solve": {"clamp_indices"},
         },
@@ -102,7 +103,7 @@ def test_without_a_gap_the_plugin_gets_the_same_custom_calls_as_without_metalsaf
 
 
 # For each program of wrong_value_programs.py that a bare plugin gets wrong: the rule that cures it, or the CPU.
-SUBNORMALS = dict.fromkeys(["spacing", "subnormal signs", "subnormal cast"], ON_BITS)
+SUBNORMALS = dict.fromkeys(["spacing", "subnormal signs", "subnormal cast", "subnormal argument"], ON_BITS)
 NANS = {"total order": "compare_bits", "argmax": "find_first_nan", "cummax": "accumulate_by_shifts"}
 JAX_MPS = {
     **SUBNORMALS,
@@ -131,7 +132,7 @@ WRONG_VALUES = {
         "further keys": "sort_once_per_key",
     },
     "metaljax": {**SUBNORMALS, "complex pole": "CPU"},
-    "jax-graft": {"subnormal cast": ON_BITS, "round trip": "barrier_between_casts"},
+    "jax-graft": {"subnormal cast": ON_BITS, "subnormal argument": ON_BITS, "round trip": "barrier_between_casts"},
     "applejax": {
         **NANS,
         **dict.fromkeys(["spacing", "subnormal signs"], ON_BITS),

@@ -54,6 +54,11 @@ PROGRAMS = {
     "spacing": (lambda x: bits_of(jnp.spacing(x)), array([0, -1e-38, 1])),
     "subnormal signs": (lambda x: (bits_of(-x), bits_of(abs(x))), SUBNORMAL),
     "subnormal cast": (lambda n: bits_of(n.view(np.float32).astype(jnp.bfloat16)), SUBNORMAL.view(np.uint32)),
+    "subnormal argument": (
+        lambda x, n: bits_of(jnp.concatenate([x, x])[n].astype(jnp.bfloat16)),
+        SUBNORMAL,
+        np.arange(2),
+    ),
     "round trip": (lambda x: x - x.astype(np.float16).astype(np.float32), 1000 * X),
     "unsigned shift": (lambda n: lax.shift_right_arithmetic(n, np.uint32(3)), array([2**31], np.uint32)),
     "total order": (lambda x: jnp.searchsorted(jnp.sort(x), x), NAN),

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.compare import assert_same_on_gpu, rules_fired
+from support.compare import assert_same_on_gpu, on_plain_cpu, rules_fired
 
+import metalsafe
 from metalsafe.rewrites.algorithms.formulas import bits_of
 
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
@@ -95,6 +96,25 @@ def test_a_bfloat16_layer_pays_for_neither():
         return -jax.nn.relu(x) @ x
 
     assert not rules_fired(layer, np.ones((4, 4), np.float32)) & {"round_bfloat16_on_bits", "bfloat16_signs_on_bits"}
+
+
+@pytest.mark.parametrize(
+    ("function", "fires"),
+    [
+        (lambda x: -x, True),
+        (lambda x: jnp.concatenate([jnp.where(x > 1, 0, x), x])[::2], True),
+        (lambda x: lax.fori_loop(0, 3, lambda _, y: abs(y), x), True),
+        (lambda x: jnp.argsort(-x), True),
+        (lambda x: abs(x).sum(), False),
+        (lambda x: abs(x) > 1, False),
+        (lambda x: lax.map(jnp.exp, -x), False),
+        (lambda x: -(x * x), False),
+    ],
+)
+def test_bits_are_kept_wherever_a_subnormal_could_be_seen(function, fires):
+    x = np.array([0x0003, 0x8011, 0x3F80], np.uint16).view(jnp.bfloat16)
+    assert ("bfloat16_signs_on_bits" in rules_fired(function, x)) == fires
+    assert metalsafe.jit(function)(x).tobytes() == on_plain_cpu(function, x).tobytes()
 
 
 def test_bfloat16_subnormals_keep_their_bits():
