@@ -42,6 +42,9 @@ class Why(enum.Enum):
     HOST_CONVERSION = enum.auto()
 
 
+FAULTS = frozenset({Why.AT_FAULT, Why.DIED, Why.REMEMBERED, Why.CANNOT_PROBE, Why.CANNOT_CHECK})
+
+
 @dataclasses.dataclass(frozen=True)
 class Reason:
     """Reasons that differ only in their `details`, such as times and paths, are shown as one."""

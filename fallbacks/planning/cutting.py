@@ -1,5 +1,6 @@
 """Cuts GPU work into short calls: programs into segments, products into pieces, and loops into stretches."""
 
+import dataclasses
 import enum
 import math
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from jax import lax
 
 from metalsafe.backend import costs
+from metalsafe.backend.lowering import GpuCode
 from metalsafe.backend.memory import last_uses
 from metalsafe.backend.target import Target
 from metalsafe.fallbacks.planning.placement import Placer
@@ -50,7 +52,9 @@ class Cutter:
         self._call_seconds = target.machine.gpu.call + target.machine.crossing
 
     def seconds(self, op: Op) -> float:
-        """On the GPU."""
+        """On the GPU. All that is known of an exported function is that it fits one call."""
+        if op.name == "call_exported":
+            return LONGEST_CALL
         return self.placer.choice(op).gpu or 0.0
 
     def _kind(self, op: Op) -> Kind:
@@ -58,7 +62,7 @@ class Cutter:
         if not op.blocks:
             return Kind.TOO_LONG if self._is_measured and seconds > 2 * LONGEST_CALL else Kind.SEGMENT
         is_long = self._longest(op) > LONGEST_CALL or _steps(op) > FOLLOWED_TRIPS
-        if not self._cuts_loops or not (is_long or any(map(costs.is_open, op.walk()))):
+        if not self._cuts_loops or not (is_long or any(map(has_unknown_time, op.walk()))):
             return Kind.SEGMENT
         has_long_trips = seconds > costs.trips(op) * LONGEST_CALL or self._holds_heavy_open_loop(op)
         return Kind.DRIVEN if op.name == "cond" or has_long_trips else Kind.STRETCHES
@@ -124,6 +128,15 @@ class Cutter:
             runs[-1].append(op)
             held_until = max([held_until, *(last[value] for value in op.outputs if is_unfit(value))])
         return runs
+
+
+def has_unknown_time(op: Op) -> bool:
+    return costs.is_open(op) or op.name == "call_exported"
+
+
+def is_one_short_call(code: GpuCode) -> bool:
+    cutter = Cutter(code.block, code.repair, dataclasses.replace(code.target, is_measured=True))
+    return cutter.divisible() is None and cutter.parts() is None
 
 
 def resumable(loop: Op) -> Block:

@@ -10,7 +10,7 @@ from metalsafe.backend.target import Target
 from metalsafe.fallbacks.planning.grouping import Graph, Group, Where
 from metalsafe.ir.effects import Calls, block_calls, calls, has_effects
 from metalsafe.ir.nodes import CALLBACKS, Block, Op, Value
-from metalsafe.reasons import Reason, Why
+from metalsafe.reasons import FAULTS, Reason, Why
 from metalsafe.rewrites.repair import Repair
 
 # Cheaper to compute again from constants than to move.
@@ -153,6 +153,11 @@ class Placer:
                 where.update(dict.fromkeys(moved, Where.CPU))
                 groups = graph.groups(where)
         return groups
+
+    def fault_in(self, op: Op) -> Reason | None:
+        """What the guard has found against this operation itself."""
+        reason = self._avoided.get(op)
+        return reason if reason and reason.why in FAULTS else None
 
     def _is_avoided(self, op: Op) -> bool:
         return bool(self._avoided) and any(inner in self._avoided for inner in op.walk())

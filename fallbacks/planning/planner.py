@@ -153,7 +153,8 @@ class Planner:
     def in_short_calls(self, code: GpuCode, seconds: float, reasons: Avoid) -> Step | None:
         """None if the block can be one GPU call."""
         block, target = code.block, self.target
-        if not (target.is_measured and seconds > LONGEST_CALL) and not any(op.blocks for op in block.ops):
+        may_be_long = any(op.blocks or op.name == "call_exported" for op in block.ops)
+        if not (may_be_long or (target.is_measured and seconds > LONGEST_CALL)):
             return None
         if target.store and target.store.holds("programs") and watch.record_of(code).avoid(block):
             return None  # version 0.1 stored its verdicts against uncut programs
@@ -165,6 +166,7 @@ class Planner:
         step: Step
         if op.blocks:
             step, reason = self._driven(op, placer)
+            why = placer.fault_in(op) or why
         elif op.name in CALLBACKS:
             step, reason = Callback(op, self.mover), Reason(Why.CALLBACK)
         else:

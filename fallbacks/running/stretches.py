@@ -12,7 +12,9 @@ import numpy as np
 from metalsafe.backend import costs
 from metalsafe.backend.transfers import Datum, Mover
 from metalsafe.fallbacks.running.steps import Data, GpuSegment, Step
+from metalsafe.guard.history import everything
 from metalsafe.ir.nodes import Op
+from metalsafe.reasons import Reason, Why
 from metalsafe.reports.choices import CPU, GPU, Side
 from metalsafe.system import clock
 
@@ -39,6 +41,10 @@ class Stretch(GpuSegment):
 
     def share_of_trips(self, inputs: Sequence[Datum]) -> float:
         return int(inputs[-1].host) / self.trips
+
+    def is_too_long(self, seconds: float) -> bool:
+        """macOS may have ended it."""
+        return self.code.target.is_measured and seconds > 2 * LONGEST_CALL
 
     def unseen_seconds(self, inputs: Sequence[Datum], outputs: Sequence[Datum]) -> dict[Side, float]:
         if self.mover.peek(outputs[-1]) < inputs[-1].host:
@@ -79,6 +85,7 @@ class Stretches(Step):
     def _on_gpu(self, step: Stretch, inputs: Data) -> Data | None:
         """None if the loop has left the GPU. It then starts anew, since the stretches so far are in doubt."""
         state, schedule, pairing = inputs[: self._carries], step.schedule, _Pairing(step, self._short)
+        is_repeat = False
         while True:
             limit = min(self._long, pairing.short if (is_paired := step.needs_pair) else pairing.gap)
             schedule.call_seconds, start = 0.0, clock.now()
@@ -87,22 +94,17 @@ class Stretches(Step):
                 return None
             seconds = schedule.call_seconds or clock.now() - start  # the first, if the guard has timed it
             schedule.spent += seconds - schedule.call_seconds
-            if seconds > 2 * LONGEST_CALL and not is_paired and self._shortens(step, min(limit, max(trips, 1))):
-                continue  # its trips have grown longer, and macOS may have ended it
+            if step.is_too_long(seconds):
+                if limit == 1 and is_repeat:  # twice, since the Mac may also have been busy or asleep
+                    step.leave_gpu(everything(step.code.block, Reason(Why.TOO_LONG)))
+                    return None
+                self._long, is_repeat = _as_limit(min(limit, max(trips, 1)) / 8), limit == 1
+                continue
             if trips < limit:
                 return after
-            state, schedule.calls = after, schedule.calls - 1  # the user counts whole loops
+            state, is_repeat, schedule.calls = after, False, schedule.calls - 1  # the user counts whole loops
             self._long = _as_limit(min(limit * LONGEST_CALL / max(seconds, 1e-9), max(self._long, _GROWTH * limit)))
             pairing.note(trips, is_paired, self._long)
-
-    def _shortens(self, step: Stretch, trips: int) -> bool:
-        """Whether a stretch that took too long can be made again: with fewer trips, or as a paired call."""
-        if not step.code.target.is_measured:
-            return False
-        self._long = _as_limit(trips / 8)
-        if trips == 1 and step.code.target.store:
-            step.demand_check()
-        return trips > 1 or step.needs_pair
 
     def _stretch(self, state: Data, inputs: Data, limit: int) -> tuple[Data, int]:
         bound = Datum(np.dtype(np.int32), np.array(limit, np.int32))

@@ -17,6 +17,7 @@ from metalsafe.dispatch.direct import DirectLowering, GuardedExecutable, on_the_
 from metalsafe.dispatch.executable import Signature
 from metalsafe.dispatch.plan_executable import PlanLowering
 from metalsafe.fallbacks.planning.candidates import Program
+from metalsafe.fallbacks.planning.cutting import is_one_short_call
 from metalsafe.guard.history import Avoid
 from metalsafe.ir.effects import block_calls, has_effects
 from metalsafe.ir.exports import with_exports_for_cpu
@@ -31,7 +32,9 @@ def lowering_of(program: Program, bound: Sequence[Any], call: Call, signature: S
     if code := program.code:
         lower = functools.partial(_as_one_gpu_program, call, code.repair.block, planner.target)
         if call.is_export:
-            mark_as_repaired((lowering := lower()).stablehlo())
+            lowering = lower()
+            if is_one_short_call(code):  # a module cannot be cut later, so any other is called on the CPU
+                mark_as_repaired(lowering.stablehlo())
             return lowering
 
         def replace(avoid: Avoid) -> Any:

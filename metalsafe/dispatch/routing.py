@@ -89,10 +89,11 @@ def _on_apple_gpu(call: Call, target: Target) -> Route:
         call = dataclasses.replace(call, committed=True)
     block, arguments = with_unrepaired_exports_for_cpu(block), call.arguments
     if call.is_export:  # only one whole GPU program can be exported
-        target = dataclasses.replace(target.favouring_gpu(), store=None)
+        target = dataclasses.replace(target.favouring_gpu(), store=None, machine=measured(target).machine)
     else:
-        runs_only_on_gpu = call.device is None or any(map(shuns_cpu, block.walk()))
-        target = target.favouring_gpu() if runs_only_on_gpu and target.measures_speed else measured(target)
+        target = target if call.device is None else measured(target)
+        if target.measures_speed and (call.device is None or any(map(shuns_cpu, block.walk()))):
+            target = dataclasses.replace(target.favouring_gpu(), times_both=False)
         call = dataclasses.replace(  # the cache must keep neither the user's arrays nor their function alive
             call,
             arguments=list(map(without_data, call.arguments, call.jaxpr.in_avals)),

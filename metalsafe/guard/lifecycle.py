@@ -68,6 +68,10 @@ class Lifecycle(abc.ABC):
     def share_of_trips(self, inputs: Sequence[Datum]) -> float:
         return 1.0
 
+    def is_too_long(self, seconds: float) -> bool:
+        """Whether the caller will discard a call that took this long, which is then not held against the program."""
+        return False
+
     def unseen_seconds(self, inputs: Sequence[Datum], outputs: Sequence[Datum]) -> dict[Side, float]:
         """What each side's later calls will take beyond the time of its paired call."""
         machine, kinds = self.code.target.machine, {value.type for value in self.code.block.outputs}
@@ -127,6 +131,12 @@ class Lifecycle(abc.ABC):
         self.schedule.due = self._watched_from = 0.0
         self.schedule.recall()
 
+    def leave_gpu(self, avoid: Avoid) -> None:
+        """For this process only."""
+        with self._lock:
+            self.avoid = avoid if self.avoid is None else self.avoid
+            self.program()
+
     def release(self) -> bool:
         """Frees the compiled programs, unless a call is being watched. The next call compiles them again."""
         if is_free := self._lock.acquire(blocking=False):
@@ -170,6 +180,9 @@ class Lifecycle(abc.ABC):
         runs = [self._watch.run(on_gpu, lambda: list(map(self.mover.peek, inputs)))]
         if self.needs_pair:
             self.settled = None
+            if self.is_too_long(runs[0][1]):
+                results, schedule.call_seconds = runs.pop()
+                return results
             with self.marked():
                 self._watch.failing_safe(lambda: self._pair(inputs, runs, on_gpu, start))
             if self.avoid is not None:

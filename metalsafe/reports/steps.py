@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from metalsafe.ir.source_lines import Place
-from metalsafe.reasons import Reason, Why
+from metalsafe.reasons import FAULTS, Reason, Why
 from metalsafe.reports.checks import Check
 from metalsafe.reports.choices import CPU, GPU, SPLIT, Choice, Side
 from metalsafe.reports.wording import reason_text
@@ -85,8 +85,11 @@ def checks_in(stages: Sequence[Stage]) -> Iterator[Check]:
 
 
 def fallbacks_in(stages: Sequence[Stage]) -> list[Note]:
-    """What needs the CPU. A move that the user asked for, or that is made for speed, is no fallback."""
-    notes = (note for stage, _ in walk(stages) if stage.device == "CPU" for note in stage.notes)
+    """What needs the CPU. A move that the user asked for, or that is made for speed, is no fallback.
+
+    A loop or a branch that the host drives is one only if the GPU was at fault in it.
+    """
+    notes = (x for stage, _ in walk(stages) for x in stage.notes if stage.device == "CPU" or x.reason.why in FAULTS)
     return [note for note in notes if not note.asked and note.reason.why != Why.FASTER_ON_CPU]
 
 

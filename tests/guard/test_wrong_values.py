@@ -250,3 +250,21 @@ def test_a_fault_late_in_a_chaotic_loop(trips, start, monkeypatch):
 
     monkeypatch.setattr("metalsafe.fallbacks.running.stretches.FIRST_CHECK_SECONDS", 1e3)  # whatever the load
     assert run(function, X[0], sin=lambda y, x: jnp.where(x > start, 0, y))[1] == ["sin"]
+
+
+def test_a_fault_in_a_loop_itself_is_announced_although_only_the_host_takes_over(monkeypatch):
+    from metalsafe.emulator import metal
+
+    to_mps = metal.to_mps
+
+    def wrong_in_loops(module, macos):
+        program = to_mps(module, macos)
+        return program.replace('"mps.sin"', '"mps.negative"') if "scf.while" in program else program
+
+    def function(x):
+        return lax.fori_loop(0, 3, lambda _, y: jnp.sin(y), x)
+
+    monkeypatch.setattr(metal, "to_mps", wrong_in_loops)
+    result, blamed, _ = run(function, X)
+    assert blamed == ["scan"]
+    np.testing.assert_allclose(result, on_plain_cpu(function, X), atol=1e-5)

@@ -9,6 +9,7 @@ from support.compare import assert_equal, on_plain_cpu
 
 import metalsafe
 from metalsafe.emulator import clock
+from metalsafe.reports import notices
 
 pytestmark = [pytest.mark.engine, needs_emulator]
 MACHINE = clock.Machine(clock.Speeds(call=1e-4, flops=2e7), clock.Speeds(call=1e-4, flops=5e6), watchdog=1.5)
@@ -28,3 +29,18 @@ def test_trips_that_suddenly_grow_long(tmp_path, guard):
         jitted = metalsafe.jit(function)
         for cheap_trips in (40, 25):
             assert_equal(jitted(X, cheap_trips), on_plain_cpu(function, X, cheap_trips))
+
+
+@pytest.mark.parametrize("guard", ["remember", "off"])
+@pytest.mark.parametrize("calls", [(3, 1700), (1700,)])
+def test_one_trip_that_an_inner_loop_of_light_work_makes_too_long(tmp_path, guard, calls):
+    def function(x, inner_trips):
+        return lax.fori_loop(0, 2, lambda _, y: lax.fori_loop(0, inner_trips, lambda _, z: z * 0.5 + x, y), x)
+
+    machine = clock.Machine(clock.Speeds(call=1e-2, trip=1e-3), clock.Speeds(call=1e-4), watchdog=1.5)
+    with clock.running(machine, virtual=True), metalsafe.configure(cache_dir=tmp_path, guard=guard, placement="gpu"):
+        jitted = metalsafe.jit(function)
+        notices.forget()
+        with pytest.warns(metalsafe.FallbackWarning, match="cannot be cut"):
+            for inner_trips in calls:
+                assert_equal(jitted(X[0], inner_trips), on_plain_cpu(function, X[0], inner_trips))

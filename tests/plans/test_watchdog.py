@@ -1,5 +1,7 @@
 """macOS ends a long GPU call, and jax-metal then returns garbage. Under metalsafe no call is that long."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from support.compare import arrays, assert_equal, on_plain_cpu
 
 import metalsafe
 from metalsafe.emulator import clock
+from metalsafe.reports import notices
 
 pytestmark = [pytest.mark.engine, needs_emulator]
 SIDE = 100  # a product of two such matrices takes the GPU a tenth of a second, and the CPU twice that
@@ -103,3 +106,28 @@ def test_under_metalsafe_the_gpu_gets_it_right(charged, program, guard):
         assert_equal(repaired(X, TALL), expected)
     assert charged["gpu"] - before["gpu"] > 0.95 * on_cpu_alone / 2 > MACHINE.watchdog
     assert charged["cpu"] - before["cpu"] < 0.05 * on_cpu_alone
+
+
+@pytest.mark.parametrize("program", [straight_line, open_loop])
+def test_an_exported_function_that_would_need_cuts_runs_on_the_cpu(charged, everywhere, program):
+    with metalsafe.configure(guard="off"):
+        exported = jax.export.export(jax.jit(lambda x: program(x, None)))(X)
+        notices.forget()
+        with pytest.warns(metalsafe.FallbackWarning, match="call_exported"):
+            assert_equal(exported.call(X), on_plain_cpu(program, X, None))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_many_calls_of_a_short_exported_function_are_cut(charged, everywhere, in_a_loop):
+    def program(step, x):
+        if in_a_loop:
+            return lax.fori_loop(0, 8, lambda _, y: step(y, x), x)
+        return functools.reduce(step, [x] * 9)
+
+    with metalsafe.configure(guard="off"):
+        step = functools.partial(layers, 3)
+        exported, start = jax.export.export(jax.jit(step))(X, X), charged["gpu"]
+        result = jax.jit(functools.partial(program, exported.call))(X)
+        assert_equal(result, on_plain_cpu(functools.partial(program, step), X))
+    assert charged["gpu"] - start > MACHINE.watchdog
