@@ -16,6 +16,7 @@ from support.compare import CPU, GPU, assert_equal, assert_same, assert_same_on_
 
 import metalsafe
 from metalsafe.compat.arrays import sharding_of
+from metalsafe.ir.nodes import Value
 from metalsafe.rewrites.samples import floats
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::metalsafe.FallbackWarning")]
@@ -198,6 +199,17 @@ def test_a_dropped_function_is_freed(function):
     jax.clear_caches()
     gc.collect(), gc.collect()
     assert data() is None
+
+
+def test_dropped_programs_leave_none_of_their_values_behind():
+    def values_after(numbers):
+        for number in numbers:
+            metalsafe.jit(lambda x, number=number: jax.nn.relu(x) + number)(X)
+        gc.collect(), gc.collect()
+        return sum(type(x) is Value for x in gc.get_objects())
+
+    before = values_after(range(5000, 5003))
+    assert values_after(range(5003, 5023)) < before + 5
 
 
 @both

@@ -1,5 +1,7 @@
 """What JAX offers beside calling a function: export, cost analysis, transfer guards and its own checks."""
 
+import inspect
+
 import jax
 import jax.export
 import jax.numpy as jnp
@@ -137,3 +139,20 @@ def test_where_uncommitted_arguments_are_does_not_compile_a_program_again():
     function, before = metalsafe.jit(lambda x: x + 3), metalsafe.stats()["programs"]
     assert function(function(X)).devices() == {GPU}
     assert metalsafe.stats()["programs"] == before + 1
+
+
+@pytest.mark.parametrize("given_to", ["jit", "compile"])
+@pytest.mark.parametrize(("function", "segments"), [(repaired, 1), (split, 3)])
+def test_compiler_options_reach_every_segment_and_a_wrong_one_is_refused(tmp_path, function, segments, given_to):
+    if given_to == "jit" and "compiler_options" not in inspect.signature(jax.jit).parameters:
+        pytest.skip("this JAX takes them only when it compiles")
+
+    def run(**options):
+        if given_to == "jit":
+            return metalsafe.jit(function, compiler_options=options)(X)
+        return metalsafe.jit(function).lower(X).compile(compiler_options=options)(X)
+
+    assert_equal(run(xla_dump_to=str(tmp_path)), on_plain_cpu(function, X))
+    assert sum("metalsafe_options" not in x.name for x in tmp_path.glob("*before_optimizations.txt")) == segments
+    with pytest.raises(jax.errors.JaxRuntimeError, match="No such compile option: 'misspelt'"):
+        run(misspelt=True)

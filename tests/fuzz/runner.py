@@ -16,6 +16,8 @@ import metalsafe
 from metalsafe.backend import findings
 from metalsafe.dispatch import routing
 from metalsafe.emulator import device
+from metalsafe.fallbacks.planning import memory_cuts
+from metalsafe.fallbacks.running import steps
 from metalsafe.rewrites.algorithms import geometry
 from metalsafe.rewrites.rules.library import RULES
 
@@ -52,6 +54,8 @@ def _serve(pipe: Any, numbers: Sequence[int], options: Options) -> None:
     metalsafe.configure(placement=options.placement, guard="off", fallback="warn", disable=options.disable)
     if options.sizes == "low-limits":
         geometry.MOST_AXES, geometry.MOST_BYTES = LOW_LIMITS
+    if options.split:  # so that small programs are cut for memory too
+        steps.LARGE_BYTES, memory_cuts.LARGE_BYTES, memory_cuts.MOST_MEMORY = 8, 8, 1.0
     failed = random.Random(numbers[0]).sample(sorted(RULES), len(RULES) // 2) if options.split else ()
     for number in numbers:
         program = generate(options.seed, number, GENERATORS[options.sizes])

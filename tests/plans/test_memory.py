@@ -55,8 +55,9 @@ def test_an_array_that_has_crossed_for_its_last_use_is_held_once(monkeypatch):
 
     def counting(run):
         def counted(step, inputs):
+            results = run(step, inputs)
             copies.extend(sum(x is not None for x in (datum.gpu, datum.cpu, datum.host)) for datum in inputs)
-            return run(step, inputs)
+            return results
 
         return counted
 
