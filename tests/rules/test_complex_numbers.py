@@ -79,6 +79,11 @@ def test_functions_at_infinity():
     assert_same_on_gpu(parts(lambda z: [f(z) for f in functions]), z)
 
 
+def test_an_infinite_real_part_with_an_angle_that_is_not_known():
+    z = grid([INF, -INF], [1, -2, INF, NAN])
+    assert_same_on_gpu(parts(lambda z: [f(z) for f in (lax.exp, lax.exp2, lax.sinh, lax.cosh, lax.abs)]), z)
+
+
 def test_powers():
     z, w = np.append(normal(12), np.complex64([0, 0, 1])), np.append(normal(12, seed=1), np.complex64([0, 2, NAN]))
     assert_same_on_gpu(lambda z, w: [z**w, z**2.5, 2**w, *(z**n for n in (0, 1, 7, -3))], z, w)

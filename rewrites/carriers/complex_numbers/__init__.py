@@ -57,7 +57,7 @@ _ELEMENTWISE: dict[str, Function] = {
     "conj": lambda z: (z[0], -z[1]) if isinstance(z, tuple) else (z, np.float32(-0.0)),
     "eq": lambda z, w: (z[0] == w[0]) & (z[1] == w[1]),
     "ne": lambda z, w: (z[0] != w[0]) | (z[1] != w[1]),
-    "abs": arithmetic.absolute,
+    "abs": functions.absolute_as_on_cpu,
     "sign": arithmetic.sign,
     "mul": lambda z, w: arithmetic.multiply(_pair(z), _pair(w)),
     "div": arithmetic.divide,

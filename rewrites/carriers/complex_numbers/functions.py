@@ -46,14 +46,35 @@ def _unless_zero(size: Any, sine: Any) -> Any:
     return jnp.where(sine == 0, sine, size * sine)
 
 
+@functools.cache
+def _on_cpu(function: Any, real: float, imag: float) -> Any:
+    """Releases of JAX differ at special values, so this one is asked."""
+    z = np.complex64(complex(real, imag))
+    with jax.default_device(jax.devices("cpu")[0]):
+        return np.asarray(jax.jit(lambda: function(lax.optimization_barrier(z))).lower().compile()())
+
+
+def _cosine(z: Pair) -> Any:
+    """Of the imaginary part. In C, and on later releases, an infinite real part needs no known angle."""
+    cosine = lax.cos(z[1])
+    return jnp.where((abs(z[0]) == INF) & (cosine != cosine), ONE, cosine) if _has_limits_of_c() else cosine
+
+
+def _has_limits_of_c() -> bool:
+    return bool(_on_cpu(lax.exp, -INF, NAN) == 0)
+
+
 def exp(z: Pair) -> Pair:
-    x, y = z
-    size = lax.exp(x)
-    return size * lax.cos(y), _unless_zero(size, lax.sin(y))
+    size, sine = lax.exp(z[0]), lax.sin(z[1])
+    if _has_limits_of_c():
+        sine = jnp.where((z[0] == -INF) & (sine != sine), ZERO, sine)
+    return size * _cosine(z), _unless_zero(size, sine)
 
 
 def exp2(z: Pair) -> Pair:
-    return exp(multiply((_LOG_2, ZERO), z))
+    """Earlier releases multiply by a complex log(2), which makes NaN of an infinite part."""
+    is_scaled = _on_cpu(lax.exp2, -INF, 0) == 0
+    return exp((_LOG_2 * z[0], _LOG_2 * z[1]) if is_scaled else multiply((_LOG_2, ZERO), z))
 
 
 def expm1(z: Pair) -> Pair:
@@ -95,15 +116,15 @@ def sqrt(z: Pair) -> Pair:
 
 
 def sqrt_as_on_cpu(z: Pair) -> Pair:
-    return sqrt(z if _cpu_sqrt_reads_sign_of_zero() else (z[0], _plain_zero(z[1])))
-
-
-@functools.cache
-def _cpu_sqrt_reads_sign_of_zero() -> bool:
     """JAX 0.4.34 gives -1j for the root of `-(1 + 0j)`, as C and NumPy do. Later releases give 1j."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        root = jax.jit(lambda: lax.sqrt(lax.optimization_barrier(-np.complex64(1)))).lower().compile()()
-    return bool(np.asarray(root).imag < 0)
+    return sqrt(z if _on_cpu(lax.sqrt, -1, -0.0).imag < 0 else (z[0], _plain_zero(z[1])))
+
+
+def absolute_as_on_cpu(z: Pair) -> Any:
+    """On later releases an infinite part outweighs a NaN."""
+    if np.isnan(_on_cpu(lax.abs, INF, NAN)):
+        return absolute(z)
+    return jnp.where((abs(z[0]) == INF) | (abs(z[1]) == INF), INF, absolute(z))
 
 
 def rsqrt(z: Pair) -> Pair:
@@ -145,12 +166,12 @@ def cos(z: Pair) -> Pair:
 
 def sinh(z: Pair) -> Pair:
     x, y = z
-    return _plain_zero(lax.sinh(x) * lax.cos(y)), _plain_zero(_unless_zero(lax.cosh(x), lax.sin(y)))
+    return _plain_zero(lax.sinh(x) * _cosine(z)), _plain_zero(_unless_zero(lax.cosh(x), lax.sin(y)))
 
 
 def cosh(z: Pair) -> Pair:
     x, y = z
-    return lax.cosh(x) * lax.cos(y), _plain_zero(_unless_zero(lax.sinh(x), lax.sin(y)))
+    return lax.cosh(x) * _cosine(z), _plain_zero(_unless_zero(lax.sinh(x), lax.sin(y)))
 
 
 def tanh(z: Pair) -> Pair:
