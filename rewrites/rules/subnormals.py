@@ -1,5 +1,6 @@
 """What the rules for subnormal numbers share. The CPU's arithmetic takes one for zero, but its other work keeps it."""
 
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,19 +12,25 @@ from metalsafe.ir.rounding import keeps_bits
 from metalsafe.rewrites.algorithms.formulas import bits_of, width
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
+_MOST_SOURCES = 64
 
 
-def may_be_subnormal(value: Value, *, given: bool, depth: int = 8) -> bool:
+def may_be_subnormal(value: Value, *, given: bool) -> bool:
     """One must be made from bits, or if `given` come from outside."""
-    if value.dtype not in (np.float32, BFLOAT16):
-        return False
-    if value.scalar is not None:
-        return bool(0 < abs(float(value.scalar)) < np.finfo(np.float32).tiny)
-    if (maker := value.maker) is None or maker.blocks or not depth:
-        return given
-    if maker.name in ("nextafter", "bitcast_convert_type"):
-        return True
-    return keeps_bits(maker) and any(may_be_subnormal(x, given=given, depth=depth - 1) for x in maker.inputs)
+    sources = [value]
+    for source in itertools.islice(sources, _MOST_SOURCES):  # the list grows on the way
+        if source.dtype not in (np.float32, BFLOAT16):
+            continue
+        if source.scalar is not None:
+            is_found = 0 < abs(float(source.scalar)) < np.finfo(np.float32).tiny
+        elif (maker := source.maker) is None or maker.blocks:
+            is_found = given
+        else:
+            is_found = maker.name in ("nextafter", "bitcast_convert_type")
+            sources += maker.inputs if keeps_bits(maker) else []
+        if is_found:
+            return True
+    return given and len(sources) > _MOST_SOURCES
 
 
 def on_bits(operation: str, operands: tuple[Any, ...], dtype: Any) -> Any:
