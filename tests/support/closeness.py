@@ -62,8 +62,9 @@ def assert_close(got, want, slack=1, *, movement=None):
         if (close := np.isclose(got, want, rtol=share, atol=0, equal_nan=True)).all():
             return
         typical = _typical(want)
-        most = share * typical  # a result that moves further has met a jump, as in `floor`, and not rounding
-        room = np.fmin(movement() + last_place * typical, most) if movement else most / 10
+        # A result that moves further has met a jump, as in `floor`, and not rounding. A triangle's zeros tell no size.
+        most = share * _typical(want[want != 0])
+        room = np.fmin(movement() + last_place * typical, most) if movement else share * typical / 10
         wrong = ~(close | (np.isfinite(want) & (abs(got - want) <= share * abs(want) + room)))
     first = tuple(np.argwhere(wrong)[0].tolist()) if wrong.any() else None
     assert first is None, f"{wrong.sum()} of {wrong.size} differ; at {first} it is {got[first]}, and not {want[first]}"

@@ -31,6 +31,15 @@ def test_only_the_element_that_cancels_gets_room():
         judge(differences, [0, 1e-6, 0, 0, 0, 0])
 
 
+def test_many_zeros_get_no_room_and_take_none_from_the_element_that_cancels():
+    def mostly_zeros(x):
+        return np.float32([x[1] + x[2] - x[3], *x[1:], *[0] * 9])
+
+    judge(mostly_zeros, 1e-6 * np.eye(14)[0])
+    with pytest.raises(AssertionError, match=r"at \(13,\)"):
+        judge(mostly_zeros, 1e-20 * np.eye(14)[13])
+
+
 def test_a_jump_is_not_rounding():
     with pytest.raises(AssertionError):
         judge(np.floor, [0, 0, -1, 0, 0])
