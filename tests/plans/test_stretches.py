@@ -37,7 +37,7 @@ def test_one_trip_that_an_inner_loop_of_light_work_makes_too_long(tmp_path, guar
     def function(x, inner_trips):
         return lax.fori_loop(0, 2, lambda _, y: lax.fori_loop(0, inner_trips, lambda _, z: z * 0.5 + x, y), x)
 
-    machine = clock.Machine(clock.Speeds(call=1e-2, trip=1e-3), clock.Speeds(call=1e-4), watchdog=1.5)
+    machine = clock.Machine(clock.Speeds(call=1e-2, trip=1e-3), clock.Speeds(call=1e-4, trip=1e-5), watchdog=1.5)
     with clock.running(machine, virtual=True), metalsafe.configure(cache_dir=tmp_path, guard=guard, placement="gpu"):
         jitted = metalsafe.jit(function)
         notices.forget()
