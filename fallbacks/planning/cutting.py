@@ -62,7 +62,7 @@ class Cutter:
         if not op.blocks:
             return Kind.TOO_LONG if self._is_measured and seconds > 2 * LONGEST_CALL else Kind.SEGMENT
         is_long = self._longest(op) > LONGEST_CALL or _steps(op) > FOLLOWED_TRIPS
-        if not self._cuts_loops or not (is_long or any(map(has_unknown_time, op.walk()))):
+        if not self._cuts_loops or not (is_long or any(map(_has_unknown_time, op.walk()))):
             return Kind.SEGMENT
         has_long_trips = seconds > costs.trips(op) * LONGEST_CALL or self._holds_heavy_open_loop(op)
         return Kind.DRIVEN if op.name == "cond" or has_long_trips else Kind.STRETCHES
@@ -130,7 +130,7 @@ class Cutter:
         return runs
 
 
-def has_unknown_time(op: Op) -> bool:
+def _has_unknown_time(op: Op) -> bool:
     return costs.is_open(op) or op.name == "call_exported"
 
 

@@ -78,13 +78,14 @@ class Plan(Step):
         for index in last.keys() - set(self._outputs):
             freed[last[index]].append(index)
         sizes = {slots[value]: value.nbytes for _, _, writes in steps for value in writes}
+        following = [*(step for step, _, _ in wired[1:]), None]
         self._steps = []
-        for number, ((step, reads, writes), done) in enumerate(zip(wired, freed)):
+        for (step, reads, writes), done, after in zip(wired, freed, following):
             own = [index for index in set(done).intersection(reads) if index in sizes]
             taken = own if sum(sizes[index] for index in own) >= LARGE_BYTES else []
             # A queued GPU call has its results' memory before the one ahead of it has let go of its operands.
-            waits = bool(taken) and number + 1 < len(wired) and isinstance(wired[number + 1][0], GpuSegment)
-            self._steps.append((step, reads, writes, done, taken, waits and isinstance(step, GpuSegment)))
+            waits = bool(taken) and isinstance(step, GpuSegment) and isinstance(after, GpuSegment)
+            self._steps.append((step, reads, writes, done, taken, waits))
 
     def parts(self) -> Sequence[Step]:
         return [step for step, *_ in self._steps]
